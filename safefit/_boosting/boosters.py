@@ -1,0 +1,62 @@
+"""Moving a Booster to the CPU and emptying its buffers."""
+
+import json
+from typing import Any
+
+from xgboost import Booster
+
+from safefit._memory.graph import Rule
+
+
+def names_accelerator(device: object) -> bool:
+    return device is not None and str(device) != "cpu"
+
+
+def device_of(booster: Booster) -> str:
+    try:
+        return str(json.loads(booster.save_config())["learner"]["generic_param"]["device"])
+    except ValueError:  # XGBoost cannot describe a booster that has seen no data.
+        return "cpu"
+
+
+def move_to_cpu(booster: Booster) -> None:
+    booster.set_param({"device": "cpu"})
+    drop_buffers(booster)
+
+
+def drop_buffers(booster: Booster) -> None:
+    """Free the caches of training and prediction. Saving and loading would too, but loses hyperparameters."""
+    if _is_trained(booster):
+        booster.reset()
+
+
+def _is_trained(booster: Booster) -> bool:
+    try:
+        return booster.num_features() > 0
+    except ValueError:
+        return False
+
+
+class Release(Rule):
+    """Empties the buffers of every Booster."""
+
+    def replaces(self, item: object) -> bool:
+        return isinstance(item, Booster)
+
+    def replace(self, item: Any) -> object:
+        drop_buffers(item)
+        return item
+
+
+class ToCpu(Release):
+    """Also moves it to the CPU. An estimator keeps its `device` parameter, which says where a refit trains."""
+
+    def __init__(self, copy: bool) -> None:
+        self._copy = copy
+        self.left_accelerator = False
+
+    def replace(self, item: Any) -> object:
+        self.left_accelerator |= names_accelerator(device_of(item))
+        booster = item.copy() if self._copy else item
+        move_to_cpu(booster)
+        return booster

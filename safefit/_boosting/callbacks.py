@@ -1,0 +1,25 @@
+"""XGBoost's own callbacks remember their last fit: a reused EarlyStopping ends the next one after a round."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from xgboost.callback import EarlyStopping, TrainingCallback, TrainingCheckPoint
+
+
+@contextlib.contextmanager
+def fresh_callbacks(callbacks: Iterable[TrainingCallback] | None) -> Iterator[None]:
+    """Reset them in place, so that their history can be read after the fit, as upstream."""
+    undecided = []
+    for callback in callbacks or ():
+        if isinstance(callback, EarlyStopping):
+            callback.stopping_history, callback.best_scores, callback.current_rounds = {}, {}, 0
+            if callback.maximize is None:
+                undecided.append(callback)
+        elif isinstance(callback, TrainingCheckPoint):
+            callback._epoch = 0
+    try:
+        yield
+    finally:
+        # The direction was inferred from this fit's metric, and the next fit may use another.
+        for callback in undecided:
+            callback.maximize = None

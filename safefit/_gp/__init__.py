@@ -1,0 +1,1 @@
+"""Fitting Gaussian processes. Imports BoTorch only for a model that came from it."""

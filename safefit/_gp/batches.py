@@ -1,0 +1,182 @@
+"""Turning a loader, as people write them, into checked batches on the model's device."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch import settings
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+from safefit._gp.models import device_of, dtype_of
+from safefit._gp.transforms import Transforms
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`arguments` and `keywords` are the further tensors of a batch, as the MLL takes them."""
+
+    inputs: tuple[Tensor, ...]
+    targets: Tensor
+    arguments: tuple[Tensor, ...]
+    keywords: dict[str, Tensor]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(
+            tuple(map(function, self.inputs)),
+            function(self.targets),
+            tuple(map(function, self.arguments)),
+            {name: function(tensor) for name, tensor in self.keywords.items()},
+        )
+
+
+class Batches:
+    """The loader's batches, epoch after epoch."""
+
+    def __init__(self, loader: Iterable[Any], mll: Any, owner: Any) -> None:
+        if isinstance(loader, torch.utils.data.Dataset) and not isinstance(loader, Iterable):
+            raise TypeError("data_loader is a Dataset. Wrap it: DataLoader(dataset, batch_size=1024, shuffle=True).")
+        if isinstance(loader, Tensor | np.ndarray | str) or not isinstance(loader, Iterable):
+            raise TypeError(
+                f"data_loader must yield (X, y) batches, and a {type(loader).__name__} does not. "
+                "Pass DataLoader(TensorDataset(X, y), batch_size=1024, shuffle=True)."
+            )
+        self.loader = loader
+        self.epochs = 0
+        self._mll = mll
+        self._transforms = Transforms(owner)
+        self._input_count = len(getattr(mll.model, "train_inputs", None) or [None])
+        self._extra_names = _extra_names(mll)
+        self._source = _indexed_by_batch(loader)
+        self._iterator: Iterator[Batch] | None = None
+        self.follow_model()
+
+    def follow_model(self) -> None:
+        """Send batches to the device and dtype that the model has now."""
+        self._device, self._dtype = device_of(self._mll), dtype_of(self._mll)
+
+    def __next__(self) -> Batch:
+        while True:
+            if self._iterator is None:
+                self._iterator = self._epoch()
+            if (batch := next(self._iterator, None)) is not None:
+                return batch
+            self._iterator = None
+
+    def converted(self, batch: Batch) -> Batch:
+        """A batch from before the model's dtype changed, in the new one."""
+        return batch.map(lambda tensor: tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
+
+    def close(self) -> None:
+        """Let go of the iterator, which ends its worker processes."""
+        self._iterator = None
+
+    def _epoch(self) -> Iterator[Batch]:
+        empty = True
+        for position, raw in enumerate(self._source):
+            batch = self._prepare(raw, f"Batch {position} of data_loader (epoch {self.epochs})")
+            if batch.targets.numel():
+                empty = False
+                yield batch
+        if empty:
+            raise ValueError(self._why_empty())
+        self.epochs += 1
+
+    def _prepare(self, raw: Any, where: str) -> Batch:
+        count = self._input_count
+        if not isinstance(raw, Sequence) or isinstance(raw, str) or len(raw) <= count:
+            found = f"has {len(raw)} element(s)" if isinstance(raw, list | tuple) else f"is a {type(raw).__name__}"
+            raise TypeError(f"{where} {found}. Each batch must be a tuple or list of {count} input(s) and the targets.")
+        names = ["inputs"] * count + ["targets"] + ["likelihood argument"] * len(raw)
+        tensors = [self._tensor(item, where, index, names[index]) for index, item in enumerate(raw)]
+        inputs = [x.unsqueeze(-1) if x.dim() == 1 else x for x in tensors[:count]]
+        if count == 1:
+            inputs = [inputs[0].to(self._dtype)]
+        arguments = tuple(tensors[count + 1 :])
+        keywords: dict[str, Tensor] = {}
+        if self._extra_names is not None:
+            if len(arguments) > len(self._extra_names):
+                raise TypeError(
+                    f"{where} has {len(raw)} elements, but {type(self._mll.likelihood).__name__} takes only "
+                    f"{', '.join(['inputs', 'targets', *self._extra_names])}. Leave the rest out of the dataset."
+                )
+            arguments, keywords = (), dict(zip(self._extra_names, arguments, strict=False))
+        if "noise" in keywords and keywords["noise"].dim() == 2 and keywords["noise"].size(-1) == 1:
+            keywords["noise"] = keywords["noise"].squeeze(-1)
+        inputs[0], targets = self._transforms.apply(inputs[0], tensors[count], keywords, where)
+        return Batch(tuple(inputs), targets, arguments, keywords)
+
+    def _tensor(self, item: Any, where: str, index: int, name: str) -> Tensor:
+        try:
+            tensor = item.detach() if isinstance(item, Tensor) else torch.tensor(np.asarray(item))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{where}: element {index} ({name}) is not a numeric tensor or array.") from error
+        if tensor.is_floating_point() or tensor.dtype == torch.bool:
+            tensor = tensor.to(self._dtype)
+            require_finite(tensor, f"{where}: element {index} ({name})", may_be_missing=name == "targets")
+        return tensor.to(self._device)
+
+    def _why_empty(self) -> str:
+        loader = self.loader
+        if isinstance(loader, Iterator) or self.epochs:
+            return (
+                "data_loader is exhausted: a generator or an iterator can be read only once, and a fit needs several "
+                "epochs. Pass a DataLoader, a list of batches, or an object whose __iter__ starts afresh."
+            )
+        if getattr(loader, "drop_last", False):
+            return (
+                f"data_loader is empty: it has drop_last=True and fewer rows than batch_size="
+                f"{getattr(loader, 'batch_size', None)}. Lower batch_size, or pass drop_last=False."
+            )
+        return "data_loader is empty: it yields no batches. Check that its dataset has rows."
+
+
+def require_finite(tensor: Tensor, what: str, may_be_missing: bool = False) -> None:
+    if not tensor.is_floating_point() or bool(tensor.sum().isfinite()):
+        return
+    missing_allowed = may_be_missing and settings.observation_nan_policy.value() != "ignore"
+    if count := int((tensor.isinf() if missing_allowed else ~tensor.isfinite()).sum()):
+        raise ValueError(f"{what} has {count} NaN or infinite value(s) in {tensor.dtype}. Drop or impute those rows.")
+
+
+def _extra_names(mll: Any) -> list[str] | None:
+    """The likelihood's names for a batch's further tensors, or None if the MLL takes them by position."""
+    accepted = list(inspect.signature(mll.forward).parameters.values())[2:]
+    if any(p.kind in (p.VAR_POSITIONAL, p.POSITIONAL_OR_KEYWORD) for p in accepted):
+        return None
+    named = list(inspect.signature(mll.likelihood.forward).parameters.values())[1:]
+    names = [p.name for p in named if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    fixed_noise = type(getattr(mll.likelihood, "noise_covar", None)).__name__ == "FixedGaussianNoise"
+    return names or (["noise"] if fixed_noise else [])
+
+
+def _indexed_by_batch(loader: Iterable[Any]) -> Iterable[Any]:
+    """The same batches from the same random numbers, with one indexing operation a batch instead of one a row."""
+    if type(loader) is not DataLoader or loader.num_workers or loader.collate_fn is not default_collate:
+        return loader
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if type(dataset) is not TensorDataset or loader.batch_sampler is None:
+        return loader
+    return DataLoader(
+        _ByBatch(loader.dataset), sampler=loader.batch_sampler, batch_size=None, generator=loader.generator
+    )
+
+
+class _ByBatch(torch.utils.data.Dataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self._subsets = []
+        while type(dataset) is Subset:
+            self._subsets.append(torch.as_tensor(dataset.indices, device="cpu"))
+            dataset = dataset.dataset
+        self._dataset = dataset
+
+    def __getitem__(self, rows: Any) -> Any:
+        index = torch.from_numpy(np.array(list(rows), dtype=np.int64))
+        for subset in self._subsets:
+            index = subset[index]
+        return self._dataset[index]

@@ -1,0 +1,107 @@
+"""What `fit_gpytorch_mll` and `train_steps` share: the checks before a GP fit, its objective, and its release."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from gpytorch.models import ExactGP
+
+from safefit._gp.batches import require_finite
+from safefit._gp.models import device_of, dtype_of, is_variational, owner_of, require_mll, training_tensors
+from safefit._gp.objectives import Minibatches, Objective, WholeData, has_custom_loss
+from safefit._gp.shapes import squeeze_stored_targets
+from safefit._memory.errors import warn
+from safefit._memory.graph import rewrite
+from safefit._memory.run import Run
+from safefit._memory.sizes import MemoryLimit, parse_limit
+from safefit._tensors.accelerator import pool_of
+from safefit._tensors.moving import DetachGraphs, Release, cast
+
+
+class Job:
+    """One call's work on one MLL. Enter `run` around it."""
+
+    def __init__(
+        self, mll: Any, data_loader: Iterable[Any] | None, memory_limit: MemoryLimit, progress: bool | str = False
+    ) -> None:
+        require_mll(mll)
+        self.mll = mll
+        self.loader = _usable_loader(mll, data_loader)
+        self.device = device_of(mll)
+        self.owner = None if self.loader is None else owner_of(mll)
+        self._objectives: list[Objective] = []
+        models = [mll, mll.model, *getattr(mll.model, "models", ())]
+        self.run = Run(
+            pool_of(self.device), parse_limit(memory_limit), models=models, tidy=self._tidy, progress=progress
+        )
+
+    @property
+    def accelerated(self) -> bool:
+        return self.device.type != "cpu"
+
+    def prepare(self) -> None:
+        """Put the model in training mode, and cut off any graph that its data came with."""
+        self.mll.train()
+        rewrite(self.mll, [DetachGraphs()])
+
+    def check_data(self) -> None:
+        if self.loader is None:
+            for part in getattr(self.mll, "mlls", [self.mll]):
+                _check_stored_data(part)
+
+    def objective(self, mll: Any) -> Objective:
+        """The objective of `mll`, which is the job's own or one of its parts."""
+        made = WholeData(mll) if self.loader is None else Minibatches(mll, self.loader, self.owner)
+        self._objectives.append(made)
+        return made
+
+    def can_widen(self, mll: Any) -> bool:
+        return dtype_of(mll) == torch.float32 and self.device.type != "mps"
+
+    def widen(self, mll: Any, *companions: object) -> None:
+        """Convert a float32 model to float64. It stays so, because its predictions would fail as its fit did."""
+        self.run.fall_back(
+            "The fit broke down numerically in float32, so the model was converted to float64 and fitted there. "
+            "Predict with float64 inputs, and build the model in float64 to avoid this."
+        )
+        self.convert(mll, torch.float32, torch.float64, *companions)
+
+    def convert(self, mll: Any, source: torch.dtype, target: torch.dtype, *companions: object) -> None:
+        cast([mll, self.owner, *companions], source, target)
+        for objective in self._objectives:
+            objective.follow_model()
+
+    def _tidy(self) -> None:
+        while self._objectives:
+            self._objectives.pop().close()
+        rewrite(self.mll, [Release()])
+
+
+def _usable_loader(mll: Any, loader: Iterable[Any] | None) -> Iterable[Any] | None:
+    if loader is None or hasattr(mll.model, "custom_fit"):
+        return None
+    if has_custom_loss(mll):
+        warn("data_loader is not used: this model computes its own loss, in compute_custom_loss.")
+        return None
+    if not all(map(is_variational, getattr(mll, "mlls", [mll]))):
+        warn(
+            "data_loader is not used: an exact GP is fitted on the data that it holds. To train on minibatches, use a "
+            "variational GP with VariationalELBO."
+        )
+        return None
+    return loader
+
+
+def _check_stored_data(mll: Any) -> None:
+    model = mll.model
+    if has_custom_loss(mll) or hasattr(model, "custom_fit"):
+        return
+    tensors = training_tensors(model)
+    if len(tensors) < 2:
+        remedy = "Pass data_loader=..." if is_variational(mll) else "Call its set_train_data first."
+        raise ValueError(f"This {type(model).__name__} holds no training inputs and targets. {remedy}")
+    for inputs in tensors[:-1]:
+        require_finite(inputs.detach(), "The model's train_inputs")
+    require_finite(tensors[-1].detach(), "The model's train_targets", may_be_missing=True)
+    if isinstance(model, ExactGP):
+        squeeze_stored_targets(model)

@@ -1,0 +1,77 @@
+"""Questions about a GP, answered without importing BoTorch."""
+
+import gc
+import sys
+from typing import Any
+
+import torch
+from gpytorch.mlls import MarginalLogLikelihood
+from gpytorch.mlls._approximate_mll import _ApproximateMarginalLogLikelihood
+from torch import Tensor
+
+from safefit._tensors.accelerator import computing_device
+
+
+def require_mll(mll: object) -> None:
+    if not isinstance(mll, MarginalLogLikelihood):
+        raise TypeError(
+            f"Expected a marginal log likelihood, not a {type(mll).__name__}. Wrap the model first, as in "
+            "ExactMarginalLogLikelihood(model.likelihood, model) or VariationalELBO(likelihood, model, num_data)."
+        )
+
+
+def is_botorch(model: object) -> bool:
+    return any(kind.__module__.startswith("botorch.") for kind in type(model).__mro__)
+
+
+def is_variational(mll: object) -> bool:
+    return isinstance(mll, _ApproximateMarginalLogLikelihood)
+
+
+def owner_of(mll: Any) -> Any:
+    """The BoTorch model that wraps a variational `mll.model` and holds its transforms, or None.
+
+    The inner GP does not refer to its wrapper, so only the garbage collector knows it.
+    """
+    home = sys.modules.get("botorch.models.approximate_gp")
+    if home is None or not is_variational(mll):
+        return None
+    kinds = [home.ApproximateGPyTorchModel]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    owners = [
+        candidate
+        for candidate in gc.get_referrers(*kinds)
+        if type(candidate) in kinds and vars(candidate).get("_modules", {}).get("model") is mll.model
+    ]
+    return max(owners, key=lambda owner: owner.likelihood is mll.likelihood, default=None)
+
+
+def trainable(mll: Any) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in mll.named_parameters() if parameter.requires_grad}
+
+
+def bounds_of(mll: Any) -> dict[str, tuple[Tensor, Tensor]]:
+    """The constraints that have no transform, BoTorch's defaults among them. An optimiser must enforce them."""
+    return {
+        name: (constraint.lower_bound.to(parameter), constraint.upper_bound.to(parameter))
+        for name, parameter, constraint in mll.named_parameters_and_constraints()
+        if constraint is not None and not constraint.enforced
+    }
+
+
+def device_of(mll: Any) -> torch.device:
+    return computing_device(mll.parameters())
+
+
+def dtype_of(mll: Any) -> torch.dtype:
+    """The precision that the GP computes in. GPyTorch lets float32 parameters meet float64 data."""
+    held = [*mll.parameters(), *training_tensors(mll.model)]
+    dtypes = {tensor.dtype for tensor in held if tensor.is_floating_point()}
+    return max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype())
+
+
+def training_tensors(model: Any) -> list[Tensor]:
+    """The inputs and then the targets that the model itself holds, if any."""
+    held = [*(getattr(model, "train_inputs", None) or ()), getattr(model, "train_targets", None)]
+    return [tensor for tensor in held if isinstance(tensor, Tensor)]

@@ -1,0 +1,172 @@
+"""Choosing and running the optimiser of one fitting attempt."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Adam
+
+from safefit._gp.arguments import Request, check_settings, wants_torch_optimizer
+from safefit._gp.closures import WatchedClosure
+from safefit._gp.job import Job
+from safefit._gp.lbfgs import scipy_minimize
+from safefit._gp.models import bounds_of, is_botorch, is_variational, trainable, training_tensors
+from safefit._gp.objectives import Minibatches, has_custom_loss
+from safefit._gp.variational.plateau import Plateau
+from safefit._gp.variational.stochastic import ScaledOptimizer
+from safefit._tensors.minimize import Bounds, Callback, minimize
+from safefit._tensors.results import OptimizationStatus
+
+_DEFAULT: Any = object()
+
+
+class Routine:
+    """One attempt at fitting `mll`, in the form that BoTorch's retry loop calls as its `optimizer`."""
+
+    def __init__(self, job: Job, mll: Any, request: Request) -> None:
+        self._job = job
+        self._mll = mll
+        self._request = request
+        self._given, self._settings = request.optimizer_and_settings()
+        self._optimise, self._name = self._choose()
+        if self._optimise in (self._torch, self._plain_scipy):
+            check_settings(self._optimise, self._settings, f"the fit by {self._name}")
+        self.objective = job.objective(mll) if request.closure is None else None
+        self.closure: WatchedClosure | None = None
+
+    def __call__(self, mll: Any, closure: None = None) -> Any:
+        run, settings = self._job.run, dict(self._settings)
+        parameters = settings.get("parameters") or trainable(mll)
+        kwargs = (self._request.closure_kwargs or {}) | (settings.pop("closure_kwargs", None) or {})
+        source = self.objective or self._request.closure
+        assert source is not None
+        searches_lines = self._optimise != self._torch and self._job.loader is None
+        self.closure = WatchedClosure(source, parameters, kwargs, run, remember_best=searches_lines)
+        steps_before = run.steps
+        try:
+            result = self._optimise(**settings)
+        finally:
+            run.strategy = f"{'your closure' if self.objective is None else self.objective.strategy}, {self._name}"
+        if hasattr(result, "status"):  # A routine of the user's need not return anything.
+            run.steps, run.loss = steps_before + int(result.step), float(result.fval)
+            statuses = {OptimizationStatus.FAILURE: "failed", OptimizationStatus.STOPPED: "stopped"}
+            run.end(statuses.get(result.status, "finished"), _in_plain_words(result.message))
+        return result
+
+    def _choose(self) -> tuple[Callable[..., Any], str]:
+        upstream = sys.modules.get("botorch.optim.fit")
+        if self._given is None:
+            by_torch = wants_torch_optimizer(self._settings) or self._is_large_variational()
+        elif upstream is not None and self._given in (upstream.fit_gpytorch_mll_torch, upstream.fit_gpytorch_mll_scipy):
+            by_torch = self._given is upstream.fit_gpytorch_mll_torch
+        else:
+            return self._users, getattr(self._given, "__name__", "your optimiser")
+        if by_torch:
+            return self._torch, "torch optimiser"
+        scipy = self._botorch_scipy if is_botorch(self._mll.model) else self._plain_scipy
+        return scipy, str(self._settings.get("method", "L-BFGS-B"))
+
+    def _is_large_variational(self) -> bool:
+        if not is_variational(self._mll):
+            return False
+        if self._job.loader is not None or self._request.closure is not None:
+            return True
+        data = training_tensors(self._mll.model)
+        return bool(data) and len(data[-1]) > self._request.full_batch_limit
+
+    def _users(self, **settings: Any) -> Any:
+        assert self._given is not None
+        return self._through_botorch(self._given, settings, builds_own_closure=is_botorch(self._mll.model))
+
+    def _botorch_scipy(self, **settings: Any) -> Any:
+        from botorch.optim.fit import fit_gpytorch_mll_scipy
+
+        check_settings(fit_gpytorch_mll_scipy, settings, f"the fit by {self._name}")
+        batch_shape = getattr(self._mll.model, "_aug_batch_shape", None)
+        return self._through_botorch(fit_gpytorch_mll_scipy, settings, builds_own_closure=bool(batch_shape))
+
+    def _through_botorch(self, routine: Callable[..., Any], settings: dict[str, Any], builds_own_closure: bool) -> Any:
+        assert self.closure is not None
+        request = self._request
+        upstream_passes_closure = request.closure or request.closure_kwargs or self._job.loader is not None
+        if not builds_own_closure or upstream_passes_closure:
+            return routine(self._mll, closure=self.closure, **settings)
+        if has_custom_loss(self._mll):
+            return routine(self._mll, closure=None, **settings)
+        with self.closure.as_custom_loss_of(self._mll):
+            return routine(self._mll, closure=None, **settings)
+
+    def _plain_scipy(
+        self,
+        parameters: dict[str, Tensor] | None = None,
+        bounds: Bounds | None = None,
+        method: str = "L-BFGS-B",
+        options: dict[str, Any] | None = None,
+        callback: Callback | None = None,
+        timeout_sec: float | None = None,
+    ) -> Any:
+        assert self.closure is not None
+        limits = {**bounds_of(self._mll), **(bounds or {})}
+        # In float32, a matrix that cannot be factorised says more about the precision than about the point.
+        patient = not self._job.can_widen(self._mll) or self.objective is None
+        return scipy_minimize(
+            self.closure, self.closure.parameters, limits, method, options, callback, timeout_sec, patient
+        )
+
+    def _torch(
+        self,
+        parameters: dict[str, Tensor] | None = None,
+        bounds: Bounds | None = None,
+        step_limit: int | None = None,
+        stopping_criterion: Any = _DEFAULT,
+        optimizer: Any = None,
+        scheduler: Any = None,
+        callback: Callback | None = None,
+        timeout_sec: float | None = None,
+    ) -> Any:
+        closure, mll = self.closure, self._mll
+        assert closure is not None
+        batches = self.objective.batches if isinstance(self.objective, Minibatches) else None
+        # Without a loader, a BoTorch model follows upstream's path exactly.
+        as_upstream = batches is None and is_botorch(mll.model)
+        decay = None
+        if optimizer is None and as_upstream:
+            optimizer = Adam
+        elif optimizer is None:
+            optimizer = ScaledOptimizer(mll, closure.parameters)
+            decay = optimizer.slow_down if scheduler is None else None
+            self._name = optimizer.name
+        if stopping_criterion is _DEFAULT or type(stopping_criterion).__name__ == "_DefaultType":
+            if as_upstream:
+                from botorch.optim.stopping import ExpMAStoppingCriterion
+
+                stopping_criterion = ExpMAStoppingCriterion()
+            else:
+                stopping_criterion = Plateau(batches, decay)
+        limits = {**bounds_of(mll), **(bounds or {})}
+        result = minimize(
+            closure,
+            closure.parameters,
+            limits,
+            callback,
+            optimizer,
+            scheduler,
+            step_limit,
+            timeout_sec,
+            stopping_criterion,
+            same_batch_closure=closure.on_same_batch,
+        )
+        if isinstance(stopping_criterion, Plateau) and stopping_criterion.verdict:
+            result.message = stopping_criterion.verdict
+            result.status = type(result.status).SUCCESS
+        return result
+
+
+def _in_plain_words(message: str | None) -> str:
+    text = (message or "done").removeprefix("`torch_minimize` stopped ").rstrip(". ")
+    if text.startswith("CONVERGENCE"):
+        return "the gradient vanished" if "GRADIENT" in text else "the loss stopped falling"
+    for connective in ("because ", "due to ", "after "):
+        text = text.removeprefix(connective)
+    return text.replace("`", "")

@@ -1,0 +1,131 @@
+"""The hand-written GPyTorch training loop."""
+
+import numbers
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from linear_operator.utils.errors import NotPSDError
+from torch import Tensor
+from torch.optim import Optimizer
+
+from safefit._gp.job import Job
+from safefit._gp.models import bounds_of
+from safefit._gp.objectives import Objective
+from safefit._memory.errors import warn
+from safefit._memory.sizes import MemoryLimit
+from safefit._memory.tracebacks import unpinning
+from safefit._tensors.descent import Descent, NotFinite
+from safefit._tensors.solves import chunked_solves
+
+
+@dataclass(frozen=True)
+class Step:
+    """One finished step: its `index`, from 0, and the `loss` before its update."""
+
+    index: int
+    loss: float
+
+
+@unpinning
+def train_steps(
+    mll: Any,
+    optimizer: Optimizer,
+    steps: int,
+    data_loader: Iterable[Any] | None = None,
+    memory_limit: MemoryLimit = None,
+) -> Generator[Step, None, None]:
+    """Run `zero_grad`, forward, backward and `optimizer.step()`, and yield after each step.
+
+    The model trains in place, on its own device. Memory is released when the loop ends, breaks or raises. It
+    differs from a hand-written loop in these ways:
+
+    1. Constraints that have no transform, such as BoTorch's defaults, are enforced after each step.
+    2. Each step puts the model in training mode, so the loop's body may call `eval()` and predict.
+    3. A NaN loss ends the loop with a warning, and the last parameters whose loss was finite.
+    4. A float32 model whose covariance cannot be factorised goes on in float64, with a `FallbackWarning`.
+
+    Args:
+        mll: The marginal log likelihood of an exact or a variational GP.
+        optimizer: Any torch optimiser over the model's parameters, `LBFGS` included.
+        steps: How many steps to take. With a loader, each takes one batch, for as many epochs as that needs.
+        data_loader: Batches of (X, y) for a variational GP. They may stay on the host.
+        memory_limit: Extra working memory that the loop may take on the model's device.
+
+    Example:
+        for step in safefit.train_steps(mll, torch.optim.Adam(mll.parameters(), lr=0.1), 100):
+            print(step.index, step.loss)
+    """
+    job = Job(mll, data_loader, memory_limit)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError("optimizer must be a torch optimiser, such as torch.optim.Adam(mll.parameters(), lr=0.1).")
+    if not isinstance(steps, numbers.Integral) or isinstance(steps, bool):
+        raise TypeError(f"steps={steps!r} is not a whole number. Pass the number of steps to take.")
+    if steps < 0:
+        raise ValueError(f"steps={steps} is negative. Pass 0 or more.")
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if not any(id(parameter) in held for parameter in mll.parameters()):
+        raise ValueError("optimizer holds none of this model's parameters. Build it from mll.parameters().")
+    job.check_data()
+    return _loop(job, optimizer, int(steps))
+
+
+def _loop(job: Job, optimizer: Optimizer, steps: int) -> Generator[Step, None, None]:
+    stepper = None
+    try:
+        with job.run as run:
+            job.prepare()
+            stepper = _Stepper(job, job.objective(job.mll), optimizer)
+            try:
+                for index in range(steps):
+                    run.advance(loss := stepper.step())
+                    yield Step(index, loss)
+                run.end("finished", "all steps were taken")
+            except NotFinite as cause:
+                run.end("failed", f"{cause}; the last finite parameters were kept")
+                warn(
+                    f"train_steps stopped at step {run.steps}: {run.stop_reason}. Lower the step size.", RuntimeWarning
+                )
+            finally:
+                run.strategy = f"{stepper.objective.strategy}, {type(optimizer).__name__}"
+                stepper = None
+                optimizer.zero_grad()
+    finally:
+        del job, optimizer  # This frame is in the traceback of any error.
+
+
+class _Stepper:
+    def __init__(self, job: Job, objective: Objective, optimizer: Optimizer) -> None:
+        self.objective = objective
+        self._job = job
+        self._optimizer = optimizer
+        self._descent = self._new_descent()
+
+    def step(self) -> float:
+        mll = self._job.mll
+        if not all(module.training for module in (mll, mll.model, mll.likelihood)):
+            mll.train()
+        self.objective.next_batch()
+        try:
+            return self._evaluate_and_update()
+        except NotPSDError:
+            if not self._job.can_widen(mll):
+                raise
+        self._job.widen(mll, self._optimizer.state)
+        self._descent = self._new_descent()
+        return self._evaluate_and_update()
+
+    def _evaluate_and_update(self) -> float:
+        with chunked_solves(self._job.accelerated):
+            loss = self._descent.evaluate(self._loss)
+            self._descent.update(loss, self._loss)
+        return self._descent.last_finite_loss
+
+    def _loss(self) -> Tensor:
+        self._optimizer.zero_grad()
+        return self.objective.evaluate().sum()
+
+    def _new_descent(self) -> Descent:
+        parameters = dict(self._job.mll.named_parameters())
+        bounds = bounds_of(self._job.mll)
+        return Descent(self._optimizer, [(parameters[n], *bounds[n]) for n in bounds if parameters[n].requires_grad])

@@ -1,0 +1,64 @@
+"""When to stop a fit whose loss is noisy."""
+
+import math
+import statistics
+from collections.abc import Callable
+
+from torch import Tensor
+
+from safefit._gp.batches import Batches
+
+_SHORTEST_WINDOW = 30
+_LONGEST_WINDOW = 300
+_MAX_STEPS = 20_000
+# The fall in the loss, in nats a row, that is worth a hundred more steps.
+_WORTHWHILE = 2e-3
+_SLOWDOWNS = 2
+_PATIENCE = 3
+
+
+class Plateau:
+    """Compares the mean loss of one window of steps with that of the window before.
+
+    A window is a whole number of epochs, so that two windows cover the same rows and the choice of batches cancels.
+    Where an epoch is too long for that, a window is long enough for it to average out.
+
+    Args:
+        batches: The source of the data, or None if each step sees all of it.
+        slow_down: Lowers the step size. It is tried on a plateau before the fit is stopped.
+    """
+
+    def __init__(self, batches: Batches | None, slow_down: Callable[[], None] | None) -> None:
+        self.verdict = ""
+        self._batches = batches
+        self._slow_down = slow_down
+        self._steps = self._plateaus = 0
+        self._epochs = 0 if batches is None else batches.epochs
+        self._window: list[float] = []
+        self._previous = math.inf
+
+    def __call__(self, loss: Tensor) -> bool:
+        self._steps += 1
+        epochs = self._steps if self._batches is None else self._batches.epochs
+        epoch_ended, self._epochs = epochs != self._epochs, epochs
+        if len(self._window) >= (_SHORTEST_WINDOW if epoch_ended else _LONGEST_WINDOW):
+            self._judge_window()
+        self._window.append(loss.item())
+        if self._steps >= _MAX_STEPS:
+            self.verdict = self.verdict or f"the default limit of {_MAX_STEPS:,} steps was reached"
+        return bool(self.verdict)
+
+    def _judge_window(self) -> None:
+        mean = statistics.fmean(self._window)
+        fall = (self._previous - mean) * 100 / len(self._window)
+        self._previous, self._window = mean, []
+        if self._slow_down is None:
+            # The step size is the user's and may be small, so slow progress is still progress.
+            self._plateaus = self._plateaus + 1 if fall < _WORTHWHILE / 10 else 0
+            done = self._plateaus >= _PATIENCE
+        elif done := fall < _WORTHWHILE:
+            self._plateaus += 1
+            if not (done := self._plateaus > _SLOWDOWNS):
+                self._slow_down()
+        if done:
+            self.verdict = "the loss stopped falling"

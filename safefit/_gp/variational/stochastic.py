@@ -1,0 +1,71 @@
+"""The default optimiser for minibatches: natural gradients for q(u), and well-scaled Adam for the rest."""
+
+import math
+from typing import Any
+
+import torch
+from gpytorch.models.deep_gps import DeepGP
+from gpytorch.variational import (
+    CholeskyVariationalDistribution,
+    NaturalVariationalDistribution,
+    TrilNaturalVariationalDistribution,
+    VariationalStrategy,
+)
+from torch import Tensor
+from torch.optim import Adam, Optimizer
+
+from safefit._gp.models import is_variational
+from safefit._gp.variational.coordinates import Coordinates
+from safefit._gp.variational.natural import natural_step
+
+_ADAM_RATE = 0.05
+_NATURAL_RATE = 0.2
+_DECAY = 0.3
+# GPyTorch's own natural parameters have no guard against a step that is too long.
+_UNGUARDED_SHARE = 0.25
+
+
+class ScaledOptimizer(Optimizer):
+    """Its `lr` is Adam's. The natural step follows it, so that a scheduler slows both."""
+
+    def __init__(self, mll: Any, parameters: dict[str, Tensor]) -> None:
+        super().__init__(list(parameters.values()), {"lr": _ADAM_RATE})
+        wanted = {id(parameter) for parameter in parameters.values()}
+        self._gaussians: list[tuple[Tensor, Tensor, float]] = []
+        self._already_natural: list[Tensor] = []
+        for strategy in mll.modules() if is_variational(mll) else ():
+            q = strategy._modules.get("_variational_distribution")
+            if q is None or not all(id(parameter) in wanted for parameter in q.parameters()):
+                continue
+            if isinstance(q, NaturalVariationalDistribution | TrilNaturalVariationalDistribution):
+                self._already_natural += q.parameters()
+            elif type(q) is CholeskyVariationalDistribution and not isinstance(mll.model, DeepGP):
+                # Whitened, a move of length 1 changes the function by at most one prior standard deviation.
+                radius = 1.0 if isinstance(strategy, VariationalStrategy) else math.sqrt(q.num_inducing_points)
+                self._gaussians.append((q.variational_mean, q.chol_variational_covar, radius))
+        natural = {id(p) for p in self._already_natural} | {id(p) for *pair, _ in self._gaussians for p in pair}
+        self.name = "natural gradients and Adam" if natural else "Adam"
+        self._loss_scale = mll.num_data / mll.beta if natural else 1.0
+        self._coordinates = Coordinates(mll, {name: p for name, p in parameters.items() if id(p) not in natural})
+        free = list(self._coordinates.free.values())
+        self._adam = Adam(free, lr=_ADAM_RATE, betas=(0.9, 0.99)) if free else None
+
+    def slow_down(self) -> None:
+        self.param_groups[0]["lr"] *= _DECAY
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        lr = self.param_groups[0]["lr"]
+        rate = _NATURAL_RATE * lr / _ADAM_RATE * self._loss_scale
+        for mean, root, radius in self._gaussians:
+            if mean.grad is not None and root.grad is not None:
+                natural_step(mean, root, rate, radius)
+        for parameter in self._already_natural:
+            if parameter.grad is not None:
+                parameter.sub_(parameter.grad, alpha=_UNGUARDED_SHARE * rate)
+        if self._adam is not None:
+            self._adam.param_groups[0]["lr"] = lr
+            self._coordinates.read_values()  # Bounds and callbacks may have moved them.
+            self._coordinates.read_gradients()
+            self._adam.step()
+            self._coordinates.write_values()

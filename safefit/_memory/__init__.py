@@ -1,0 +1,1 @@
+"""Budgets, metering, release and reports. Imports no framework."""

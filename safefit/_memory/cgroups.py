@@ -1,0 +1,53 @@
+"""The memory limits that Docker, Kubernetes and Slurm set through Linux control groups."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_UNLIMITED = 2**60  # Version 1 spells "no limit" as a number just under 2**63.
+
+
+class _Files(NamedTuple):
+    limit: Path
+    usage: Path
+    reclaimable_key: str
+
+
+def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
+    """Bytes left under each limit on this process's control group and on its ancestors."""
+    for files in _limited_groups(root):
+        try:
+            limit = int(files.limit.read_text())
+            if limit >= _UNLIMITED:
+                continue
+            usage = int(files.usage.read_text())
+            statistics = dict(map(str.split, files.usage.with_name("memory.stat").read_text().splitlines()))
+        except (OSError, ValueError):  # Version 2 spells "no limit" as "max".
+            continue
+        # Usage includes cached files, which the kernel drops before it kills anything.
+        yield limit - usage + int(statistics.get(files.reclaimable_key, 0))
+
+
+@functools.cache
+def _limited_groups(root: Path) -> list[_Files]:
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    found = []
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:
+            mount, names = root / "sys/fs/cgroup", ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            mount = root / "sys/fs/cgroup/memory"
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        else:
+            continue
+        # Inside a container the group's own folder is often mounted as the root, so every ancestor is tried.
+        path = Path(group.lstrip("/"))
+        for folder in (mount / part for part in (path, *path.parents)):
+            if (folder / names[0]).exists():
+                found.append(_Files(folder / names[0], folder / names[1], names[2]))
+    return found

@@ -1,0 +1,62 @@
+"""The host's memory: what the process holds, what it may still take, and giving it back."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from safefit._memory.cgroups import cgroup_headroom
+
+
+class Host:
+    name = "cpu"
+
+    def used(self) -> int:
+        return int(_process(os.getpid()).memory_info().rss)
+
+    def high_water(self) -> int:
+        # getrusage is no substitute on Linux: a child process starts with its parent's mark.
+        try:
+            status = Path("/proc/self/status").read_bytes()
+            return int(status.partition(b"VmHWM:")[2].split(None, 1)[0]) * 1024
+        except (OSError, IndexError):
+            return int(getattr(_process(os.getpid()).memory_info(), "peak_wset", 0))
+
+    def free(self) -> int:
+        return max(0, min(_headrooms()))
+
+    def trim(self) -> None:
+        if (malloc_trim := _malloc_trim()) is not None:
+            malloc_trim(0)
+
+
+HOST = Host()
+
+
+def _headrooms() -> Iterator[int]:
+    yield psutil.virtual_memory().available
+    yield from cgroup_headroom()
+    if sys.platform != "win32":
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit != resource.RLIM_INFINITY:
+            yield limit - _process(os.getpid()).memory_info().vms
+
+
+@functools.lru_cache(maxsize=1)  # Keyed by pid, so that a forked child does not read its parent's figures.
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
+
+
+@functools.cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    """glibc keeps freed memory in the process until it is asked for it. Other C libraries have no such call."""
+    function = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    if function is not None:
+        function.argtypes = [ctypes.c_size_t]
+    return function

@@ -1,0 +1,43 @@
+"""Peak memory over a stretch of time, measured without resetting anybody's counters."""
+
+import threading
+
+from safefit._memory.pool import Pool
+
+_SAMPLE_SECONDS = 0.01
+
+
+class Meter:
+    """Watches a pool from construction until `stop`.
+
+    The peak is exact when it sets a new record for the process. Below the record it is sampled, and a spike
+    shorter than the sampling interval can be missed.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.start = self._highest = pool.used()
+        self._record = pool.high_water()
+        self._stopped = threading.Event()
+        self._sampler = threading.Thread(target=self._watch, name="safefit-meter", daemon=True)
+        self._sampler.start()
+
+    def held(self) -> int:
+        """Bytes held now, above the start."""
+        used = self.pool.used()
+        self._highest = max(self._highest, used)
+        return used - self.start
+
+    def stop(self) -> int:
+        """Stop watching, and return the peak above the start."""
+        self._stopped.set()
+        # The cyclic collector can finish an abandoned loop on any thread, this one's own included.
+        if threading.current_thread() is not self._sampler:
+            self._sampler.join()
+        self.held()
+        record = self.pool.high_water()
+        return max(self._highest, record if record > self._record else 0) - self.start
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(_SAMPLE_SECONDS):
+            self.held()

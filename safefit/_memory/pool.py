@@ -1,0 +1,19 @@
+"""What safefit needs to know about the memory of the host or of an accelerator."""
+
+from typing import Protocol
+
+
+class Pool(Protocol):
+    name: str
+
+    def used(self) -> int:
+        """Bytes that this process holds now."""
+
+    def high_water(self) -> int:
+        """The most that this process has ever held, or 0 where that is not recorded."""
+
+    def free(self) -> int:
+        """Bytes that this process could still take."""
+
+    def trim(self) -> None:
+        """Hand memory that is cached but unused back to the system."""

@@ -1,0 +1,123 @@
+"""The life of one call: meter it, release once at the end whatever happened, and report."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Self
+
+from safefit._memory.errors import FallbackWarning, warn
+from safefit._memory.host import HOST
+from safefit._memory.meter import Meter
+from safefit._memory.pool import Pool
+from safefit._memory.progress import Progress
+from safefit._memory.reclaim import reclaim_everything, reclaim_host
+from safefit._memory.report import Report, attach
+from safefit._memory.sizes import Limit
+from safefit._memory.tracebacks import unpin
+
+
+class Run:
+    """A context manager around one fit. The code inside fills in what the report will say.
+
+    Args:
+        pool: The memory of the device that computes.
+        limit: The call's `memory_limit`, if it has one.
+        models: The objects that `safefit.report` should find the report on.
+        tidy: Drops the references that the work left behind. Called first in the release.
+        accelerators: Called in the release, for the accelerators other than `pool` that the work may have used.
+        progress: The call's `progress` argument.
+    """
+
+    report: Report
+
+    def __init__(
+        self,
+        pool: Pool,
+        limit: Limit | None = None,
+        *,
+        models: Sequence[object] = (),
+        tidy: Callable[[], None] | None = None,
+        accelerators: Callable[[], Sequence[Pool]] = list,
+        progress: bool | str = False,
+    ) -> None:
+        self.pool = pool
+        self.budget = None if limit is None else limit.resolve(pool.free())
+        self.strategy = ""
+        self.status, self.stop_reason = "finished", "done"
+        self.steps = 0
+        self.loss: float | None = None
+        self.fallbacks: list[str] = []
+        self.used_other_accelerator = False  # One that has no pool to ask, such as XGBoost's.
+        self._models = models
+        self._tidy = tidy
+        self._accelerators = accelerators
+        self._progress = Progress(progress)
+
+    def advance(self, loss: float) -> None:
+        """Count one step or one evaluation of the loss."""
+        self.steps += 1
+        self.loss = loss
+        self._progress.show(self.steps, loss, self._meter.held)
+
+    def end(self, status: str, reason: str) -> None:
+        self.status, self.stop_reason = status, reason
+
+    def fall_back(self, message: str) -> None:
+        """Record, and warn once, that the result is no longer the computation that was asked for."""
+        if message not in self.fallbacks:
+            self.fallbacks.append(message)
+            warn(message, FallbackWarning)
+
+    def __enter__(self) -> Self:
+        self._already_handling = sys.exception()
+        self._started = time.perf_counter()
+        self._meter = Meter(self.pool)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._progress.close()
+        peak = self._meter.stop()
+        if error is not None:
+            self.end(*_outcome_of(error))
+            unpin(error, self._already_handling)
+        try:
+            self._release()
+        except Exception as failure:
+            if error is None:
+                raise
+            # After a device-side assert every CUDA call fails, and the first error is the one that explains it.
+            error.add_note(f"safefit could not release memory afterwards: {failure}")
+        self.report = Report(
+            strategy=self.strategy,
+            device=self.pool.name,
+            status=self.status,
+            stop_reason=self.stop_reason,
+            steps=self.steps,
+            loss=self.loss,
+            seconds=time.perf_counter() - self._started,
+            peak_bytes=peak,
+            kept_bytes=min(peak, max(0, self._meter.held())),
+            limit_bytes=self.budget,
+            fallbacks=tuple(self.fallbacks),
+        )
+        attach(self.report, *self._models)
+        self._models, self._tidy, self._already_handling = (), None, None
+
+    def _release(self) -> None:
+        if self._tidy is not None:
+            self._tidy()
+        accelerators = {pool.name: pool for pool in (self.pool, *self._accelerators()) if pool is not HOST}
+        if accelerators or self.used_other_accelerator:
+            reclaim_everything(accelerators.values())
+        else:
+            reclaim_host(self._meter.start)
+
+
+def _outcome_of(error: BaseException) -> tuple[str, str]:
+    if isinstance(error, GeneratorExit):
+        return "stopped", "the loop was left early"
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted", "Ctrl-C"
+    first_line = str(error).partition("\n")[0]
+    return "failed", f"{type(error).__name__}: {first_line}"

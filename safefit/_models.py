@@ -1,0 +1,109 @@
+"""`to_cpu` and `release`, for the models of whichever frameworks the process has loaded."""
+
+import sys
+from typing import Any, TypeVar
+
+from safefit._memory.graph import Rule, rewrite
+from safefit._memory.pool import Pool
+from safefit._memory.reclaim import reclaim_everything
+from safefit._memory.tracebacks import unpinning
+
+T = TypeVar("T")
+
+
+@unpinning
+def to_cpu(model: T, copy: bool = False) -> T:
+    """Move a model to the CPU, whole: its data, priors and transforms too, without its caches and gradients.
+
+    The result predicts as before, and can be pickled or passed to `torch.save`.
+
+    Args:
+        model: A GP, MLL, torch Module, XGBoost estimator or Booster; or a list, tuple, dict, Pipeline or fitted
+            search that holds some.
+        copy: If False, move it in place, as `Module.cpu()` does. If True, leave it as it is and move a copy.
+
+    Returns:
+        `model`, or its independent copy.
+
+    Raises:
+        TypeError: If it neither is nor holds such a model.
+    """
+    _require_model(model, "to_cpu")
+    rules: list[Any] = []
+    if "torch" in sys.modules:
+        from safefit._tensors import moving
+
+        rules.append(moving.ToCpu(copy))
+    if "xgboost" in sys.modules:
+        from safefit._boosting import boosters
+
+        rules.append(boosters.ToCpu(copy))
+    moved = rewrite(model, rules, copy=copy)
+    if not copy and any(rule.left_accelerator for rule in rules):
+        reclaim_everything(started_accelerators())
+    return moved
+
+
+@unpinning
+def release(*models: object) -> None:
+    """Drop the models' caches and gradients, collect garbage, and give free memory back to the system and the GPU.
+
+    The models stay usable, and stay on their devices.
+
+    Args:
+        models: Anything that `to_cpu` takes. With none, only garbage is released.
+
+    Raises:
+        TypeError: If one of them neither is nor holds a model.
+    """
+    for model in models:
+        _require_model(model, "release")
+    rules: list[Rule] = []
+    if "torch" in sys.modules:
+        from safefit._tensors import moving
+
+        rules.append(moving.Release())
+    if "xgboost" in sys.modules:
+        from safefit._boosting import boosters
+
+        rules.append(boosters.Release())
+    rewrite(models, rules)
+    reclaim_everything(started_accelerators())
+
+
+def started_accelerators() -> list[Pool]:
+    if "torch" not in sys.modules:
+        return []
+    from safefit._tensors import accelerator
+
+    return accelerator.started_accelerators()
+
+
+def _loaded_classes(*names: str) -> tuple[type, ...]:
+    """An object cannot be an instance of a class whose module was never imported."""
+    homes = (name.rpartition(".") for name in names)
+    return tuple(getattr(sys.modules[module], name) for module, _, name in homes if module in sys.modules)
+
+
+class _FindModels(Rule):
+    def __init__(self) -> None:
+        self._kinds = _loaded_classes("torch.nn.Module", "xgboost.Booster", "xgboost.XGBModel")
+        self.found = False
+
+    def replaces(self, item: object) -> bool:
+        self.found = self.found or isinstance(item, self._kinds)
+        return self.found
+
+
+def _require_model(item: object, function: str) -> None:
+    containers = (list, tuple, dict)
+    if isinstance(item, containers) and not item:
+        return
+    search = _FindModels()
+    if search.replaces(item) or isinstance(item, containers + _loaded_classes("sklearn.base.BaseEstimator")):
+        rewrite(item, [search])
+    if not search.found:
+        raise TypeError(
+            f"safefit.{function} takes a GP, an MLL, a torch Module, an XGBoost estimator or a Booster, or a list, "
+            f"dict, Pipeline or fitted search that holds one. This {type(item).__name__} is none of those."
+        )

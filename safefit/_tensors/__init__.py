@@ -1,0 +1,1 @@
+"""What needs torch and nothing else: the minimiser, chunked solves and moving models."""

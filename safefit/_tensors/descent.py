@@ -1,0 +1,98 @@
+"""The mechanics of one optimiser step, shared by `torch_minimize` and `train_steps`."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+Bound = Tensor | float | None
+
+
+class NotFinite(Exception):
+    """The loss or the parameters became NaN or infinite. The last good parameters are already back in place."""
+
+
+class Descent:
+    """Steps an optimiser inside bounds, and remembers the last parameters at which the loss was finite."""
+
+    def __init__(
+        self, optimizer: Optimizer, bounds: Iterable[tuple[Tensor, Bound, Bound]] = (), scheduler: Any = None
+    ) -> None:
+        self.last_finite_loss = math.nan
+        self._optimizer = optimizer
+        self._bounds = list(bounds)
+        self._scheduler = scheduler
+        self._saved: list[tuple[Tensor, Tensor]] = []
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        self._reevaluates = closure is not None and closure.default is inspect.Parameter.empty
+
+    def evaluate(self, loss_and_gradients: Callable[[], Tensor]) -> Tensor:
+        """The detached loss at the current parameters."""
+        loss = self._detached(loss_and_gradients)
+        if not math.isfinite(value := loss.item()):
+            raise self._rolled_back(f"the loss became {value}")
+        self.last_finite_loss = value
+        return loss
+
+    def update(self, loss: Tensor, loss_and_gradients: Callable[[], Tensor]) -> None:
+        """Step from the point just evaluated. Optimisers such as L-BFGS evaluate further points on the way."""
+        self._saved.clear()
+        self._saved = [(parameter, parameter.detach().clone()) for parameter in self._parameters()]
+        if self._reevaluates:
+            known = [loss]
+
+            def closure() -> Any:
+                if known:
+                    return known.pop()
+                self._clamp()
+                return self._detached(loss_and_gradients)
+
+            self._optimizer.step(closure)
+        else:
+            self._optimizer.step()
+        if not _all_finite([parameter.detach() for parameter, _ in self._saved]):
+            raise self._rolled_back("a step made the parameters NaN or infinite")
+        self._clamp()
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(self.last_finite_loss)
+        elif self._scheduler is not None:
+            self._scheduler.step()
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+    def _detached(self, loss_and_gradients: Callable[[], Tensor]) -> Tensor:
+        try:
+            return loss_and_gradients().detach()
+        except RuntimeError as error:
+            # GPyTorch notices NaN in its Cholesky factorisation, before there is a loss to look at.
+            if type(error).__name__ != "NanError":
+                raise
+        raise self._rolled_back("the covariance matrix became NaN")
+
+    @torch.no_grad()
+    def _clamp(self) -> None:
+        for parameter, lower, upper in self._bounds:
+            if lower is not None:
+                parameter.clamp_(min=lower)
+            if upper is not None:
+                parameter.clamp_(max=upper)
+
+    @torch.no_grad()
+    def _rolled_back(self, cause: str) -> NotFinite:
+        for parameter, saved in self._saved:
+            parameter.copy_(saved)
+        return NotFinite(cause)
+
+
+def _all_finite(tensors: list[Tensor]) -> bool:
+    if not tensors:
+        return True
+    # One sum needs no temporaries and one wait for the device. It can overflow, so a failure is looked at again.
+    total = torch.stack([tensor.sum().to(tensors[0].device) for tensor in tensors]).sum()
+    return bool(total.isfinite()) or all(bool(tensor.isfinite().all()) for tensor in tensors)
