@@ -97,7 +97,7 @@ class _Safe:
         """Set parameters. A fitted booster stays on the CPU unless `device` is among them."""
         super().set_params(**params)  # type: ignore[misc]
         # Upstream sends every parameter to the booster again, `device` included.
-        if self.to_cpu and "device" not in params and names_accelerator(self.device) and self.__sklearn_is_fitted__():
+        if self.__sklearn_is_fitted__() and self.to_cpu and "device" not in params and names_accelerator(self.device):
             self.get_booster().set_param({"device": "cpu"})
         return self
 

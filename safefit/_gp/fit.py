@@ -1,16 +1,12 @@
 """The drop-in for `botorch.fit.fit_gpytorch_mll`."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
-
-import torch
-from linear_operator.utils.errors import NotPSDError
-from torch import Tensor
 
 from safefit._gp.arguments import Request, check_request
 from safefit._gp.job import Job
 from safefit._gp.models import is_botorch, trainable
+from safefit._gp.retries import fit_with_retries
 from safefit._gp.routines import Routine
 from safefit._memory.errors import warn
 from safefit._memory.sizes import MemoryLimit
@@ -91,46 +87,7 @@ def _fit(job: Job, mll: Any, request: Request) -> Any:
         job.run.end("finished", "no parameter requires a gradient")
         return mll.eval()
 
-    routine = Routine(job, mll, request)
-    try:
-        return _fit_with_retries(mll, routine, request)
-    except Exception as error:
-        broke_down = isinstance(error, NotPSDError) or type(error).__name__ == "ModelFittingError"
-        if not (broke_down and request.closure is None and job.can_widen(mll)):
-            raise
-    job.widen(mll)
-    try:
-        return _fit_with_retries(mll, routine, request)
-    except Exception:
-        job.convert(mll, torch.float64, torch.float32)
-        raise
-
-
-def _fit_with_retries(mll: Any, routine: Routine, request: Request) -> Any:
-    """Errors leave the model as it was. Ctrl-C leaves it where the fit had got to."""
-    interrupted_at: dict[str, Tensor] = {}
-
-    def attempt(mll: Any, closure: None = None) -> Any:
-        try:
-            return routine(mll)
-        except KeyboardInterrupt:
-            if routine.closure is not None:
-                routine.closure.return_to_best()
-            interrupted_at.update(_snapshot(mll))
-            raise
-
-    try:
-        if is_botorch(mll.model):
-            from botorch.fit import fit_gpytorch_mll
-
-            return fit_gpytorch_mll(mll, optimizer=attempt, **request.retry_options)
-        with _rolled_back_on_error(mll):
-            attempt(mll)
-        return mll.eval()
-    except KeyboardInterrupt:
-        _restore(mll, interrupted_at)
-        mll.eval()
-        raise
+    return fit_with_retries(job, mll, Routine(job, mll, request), request)
 
 
 def _fit_by_models_own_routine(job: Job, mll: Any, request: Request) -> Any:
@@ -150,31 +107,6 @@ def _are_independent(mll: Any, request: Request) -> bool:
     """Whether the parts of a plain list can be fitted one by one, which takes less memory and fewer steps."""
     unshared = sum(len(trainable(part)) for part in mll.mlls) == len(trainable(mll))
     return unshared and request.closure is None and request.optimizer is None and not request.optimizer_kwargs
-
-
-@contextlib.contextmanager
-def _rolled_back_on_error(mll: Any) -> Iterator[None]:
-    before = _snapshot(mll)
-    try:
-        yield
-    except Exception:
-        _restore(mll, before)
-        raise
-
-
-def _snapshot(mll: Any) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in _state_of(mll)}
-
-
-@torch.no_grad()
-def _restore(mll: Any, snapshot: dict[str, Tensor]) -> None:
-    for name, tensor in _state_of(mll):
-        if name in snapshot and snapshot[name].shape == tensor.shape and not torch.equal(tensor.cpu(), snapshot[name]):
-            tensor.copy_(snapshot[name])
-
-
-def _state_of(mll: Any) -> list[tuple[str, Tensor]]:
-    return [*mll.named_parameters(), *mll.named_buffers()]
 
 
 def _cpu_copy_or_same(mll: Mll) -> Mll:

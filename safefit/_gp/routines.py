@@ -1,9 +1,11 @@
 """Choosing and running the optimiser of one fitting attempt."""
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from linear_operator.settings import cholesky_max_tries
 from torch import Tensor
 from torch.optim import Adam
 
@@ -19,6 +21,8 @@ from safefit._tensors.minimize import Bounds, Callback, minimize
 from safefit._tensors.results import OptimizationStatus
 
 _DEFAULT: Any = object()
+# GPyTorch's own number. Importing BoTorch raises it, until the jitter is a thousand times the least noise.
+_FLOAT32_JITTER_TRIES = 3
 
 
 class Routine:
@@ -50,8 +54,7 @@ class Routine:
             run.strategy = f"{'your closure' if self.objective is None else self.objective.strategy}, {self._name}"
         if hasattr(result, "status"):  # A routine of the user's need not return anything.
             run.steps, run.loss = steps_before + int(result.step), float(result.fval)
-            statuses = {OptimizationStatus.FAILURE: "failed", OptimizationStatus.STOPPED: "stopped"}
-            run.end(statuses.get(result.status, "finished"), _in_plain_words(result.message))
+            run.end(_status_of(result), _in_plain_words(result.message))
         return result
 
     def _choose(self) -> tuple[Callable[..., Any], str]:
@@ -110,9 +113,11 @@ class Routine:
         limits = {**bounds_of(self._mll), **(bounds or {})}
         # In float32, a matrix that cannot be factorised says more about the precision than about the point.
         patient = not self._job.can_widen(self._mll) or self.objective is None
-        return scipy_minimize(
-            self.closure, self.closure.parameters, limits, method, options, callback, timeout_sec, patient
-        )
+        tries = cholesky_max_tries.value()
+        with cholesky_max_tries(tries if patient else min(tries, _FLOAT32_JITTER_TRIES)):
+            return scipy_minimize(
+                self.closure, self.closure.parameters, limits, method, options, callback, timeout_sec, patient
+            )
 
     def _torch(
         self,
@@ -161,6 +166,13 @@ class Routine:
             result.message = stopping_criterion.verdict
             result.status = type(result.status).SUCCESS
         return result
+
+
+def _status_of(result: Any) -> str:
+    if result.status != OptimizationStatus.FAILURE:
+        return "stopped" if result.status == OptimizationStatus.STOPPED else "finished"
+    # BoTorch says FAILURE of a batch whenever one member ends at `maxiter` or in a stalled line search.
+    return "stopped" if str(result.message).startswith("Batched") and math.isfinite(result.fval) else "failed"
 
 
 def _in_plain_words(message: str | None) -> str:

@@ -78,9 +78,7 @@ class Transforms:
                 transformed = self._inputs(points.detach())
                 if transformed.shape == points.shape and share_near_data(transformed) > 0.9:
                     points.copy_(transformed)
-                    warn(
-                        "The inducing points were in raw input units, so input_transform was applied to them."
-                    )
+                    warn("The inducing points were in raw input units, so input_transform was applied to them.")
 
 
 @contextlib.contextmanager

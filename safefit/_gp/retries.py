@@ -1,0 +1,100 @@
+"""What happens when an attempt at a fit goes wrong. Errors leave the model as it was; Ctrl-C keeps the progress."""
+
+import math
+from typing import Any
+
+import torch
+from linear_operator.utils.errors import NotPSDError
+from torch import Tensor
+
+from safefit._gp.arguments import Request
+from safefit._gp.job import Job
+from safefit._gp.models import is_botorch
+from safefit._gp.routines import Routine
+
+
+def fit_with_retries(job: Job, mll: Any, routine: Routine, request: Request) -> Any:
+    """BoTorch's restarts from the priors; then float64; then the best point at which a line search stalled."""
+    if request.closure is not None or not job.can_widen(mll):
+        return _Attempts(job, mll, routine, request).run(accept_stalled=True)
+    try:
+        return _Attempts(job, mll, routine, request).run(accept_stalled=False)
+    except Exception as error:
+        if not (isinstance(error, NotPSDError) or _all_attempts_failed(error)):
+            raise
+    job.widen(mll)
+    try:
+        return _Attempts(job, mll, routine, request).run(accept_stalled=True)
+    except Exception:
+        job.convert(mll, torch.float64, torch.float32)
+        raise
+
+
+class _Attempts:
+    def __init__(self, job: Job, mll: Any, routine: Routine, request: Request) -> None:
+        self._job, self._mll, self._routine, self._request = job, mll, routine, request
+        self._worth_keeping: dict[str, Tensor] = {}
+        self._stalled_loss = math.inf
+
+    def run(self, accept_stalled: bool) -> Any:
+        mll = self._mll
+        try:
+            if is_botorch(mll.model):
+                from botorch.fit import fit_gpytorch_mll
+
+                return fit_gpytorch_mll(mll, optimizer=self._attempt, **self._request.retry_options)
+            self._attempt_or_roll_back()
+        except KeyboardInterrupt:
+            _restore(mll, self._worth_keeping)
+            mll.eval()
+            raise
+        except Exception as error:
+            if not (accept_stalled and _all_attempts_failed(error) and self._worth_keeping):
+                raise
+            _restore(mll, self._worth_keeping)
+            self._job.run.loss = self._stalled_loss
+            self._job.run.end("stopped", "the line search could not lower the loss further")
+            self._job.run.fall_back(
+                "No attempt converged: each line search stalled on rounding errors. The best point found was kept. "
+                "Standardising the targets or allowing more noise usually helps."
+            )
+        return mll.eval()
+
+    def _attempt_or_roll_back(self) -> None:
+        before = _snapshot(self._mll)
+        try:
+            self._attempt(self._mll)
+        except Exception:
+            _restore(self._mll, before)
+            raise
+
+    def _attempt(self, mll: Any, closure: None = None) -> Any:
+        try:
+            result = self._routine(mll)
+        except KeyboardInterrupt:
+            if self._routine.closure is not None:
+                self._routine.closure.return_to_best()
+            self._worth_keeping = _snapshot(mll)
+            raise
+        if str(getattr(result, "message", "")).startswith("ABNORMAL") and result.fval < self._stalled_loss:
+            self._worth_keeping, self._stalled_loss = _snapshot(mll), float(result.fval)
+        return result
+
+
+def _all_attempts_failed(error: Exception) -> bool:
+    return type(error).__name__ == "ModelFittingError"
+
+
+def _snapshot(mll: Any) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in _state_of(mll)}
+
+
+@torch.no_grad()
+def _restore(mll: Any, snapshot: dict[str, Tensor]) -> None:
+    for name, tensor in _state_of(mll):
+        if name in snapshot and snapshot[name].shape == tensor.shape and not torch.equal(tensor.cpu(), snapshot[name]):
+            tensor.copy_(snapshot[name])
+
+
+def _state_of(mll: Any) -> list[tuple[str, Tensor]]:
+    return [*mll.named_parameters(), *mll.named_buffers()]

@@ -1,0 +1,50 @@
+import gc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+# BoTorch changes GPyTorch's solvers when it is imported, so every test gets it. Those that need it absent use `python`.
+import botorch  # isort: skip  # noqa: F401
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # The tests run in two processes.
+
+if not torch.cuda.is_available():
+    # Autograd starts its device threads at the first backward pass, so the device has to exist by then. It would
+    # displace CUDA as torch's accelerator, so a machine has one or the other.
+    from tests.support import simulated_device
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    np.random.seed(0)
+
+
+@pytest.fixture
+def simulated():
+    """The simulated device's state, for counting bytes and injecting faults."""
+    if torch.cuda.is_available():
+        pytest.skip("the simulated device is not registered beside CUDA")
+    gc.collect()
+    simulated_device.state.reset()
+    yield simulated_device.state
+    simulated_device.state.reset()
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the simulated device, and again on CUDA where there is one."""
+    if request.param == "simulated":
+        request.getfixturevalue("simulated")
+    elif not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    else:
+        # cuBLAS keeps a workspace for each thread in torch's pool, which would otherwise count as a leak.
+        for dtype in (torch.float32, torch.float64):
+            square = torch.eye(8, device="cuda", dtype=dtype, requires_grad=True)
+            torch.linalg.cholesky(torch.addmm(square[0] * 0, square, square)).sum().backward()
+    return torch.device(request.param, 0)
