@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-NAMES = ("leaks", "small_fits")
+NAMES = ("leaks", "small_fits", "exact", "matrix_free", "exact_budgets")
 
 
 def main() -> None:

@@ -56,3 +56,9 @@ def measured() -> Iterator[Cost]:
     started = time.perf_counter()
     yield cost
     cost.seconds, cost.peak = time.perf_counter() - started, resident("VmHWM") - start
+
+
+def compared(ours: Cost, theirs: Cost) -> str:
+    return (
+        f"{ours}: {theirs.seconds / ours.seconds:.1f} times as fast, in 1/{theirs.peak / ours.peak:.1f} of the memory"
+    )

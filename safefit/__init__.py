@@ -13,6 +13,7 @@ if _TYPE_CHECKING:
     from safefit._memory.errors import FallbackWarning, MemoryBudgetError
     from safefit._memory.report import report
     from safefit._models import release, to_cpu
+    from safefit._planning import plan
     from safefit._scope import scope
     from safefit._tensors.minimize import torch_minimize
 
@@ -27,6 +28,7 @@ __all__ = [
     "XGBRanker",
     "XGBRegressor",
     "fit_gpytorch_mll",
+    "plan",
     "release",
     "report",
     "scope",
@@ -44,6 +46,7 @@ _HOMES = {
     "XGBRanker": "_boosting.estimators",
     "XGBRegressor": "_boosting.estimators",
     "fit_gpytorch_mll": "_gp.fit",
+    "plan": "_planning",
     "release": "_models",
     "report": "_memory.report",
     "scope": "_scope",

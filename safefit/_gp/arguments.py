@@ -99,7 +99,7 @@ def check_request(mll: Any, request: Request) -> None:
 def check_settings(routine: Callable[..., Any], settings: dict[str, Any], routine_name: str) -> None:
     """Refuse `optimizer_kwargs` that the routine does not take, before any work is done."""
     accepted = [name for name in inspect.signature(routine).parameters if name not in ("mll", "closure")]
-    for name in settings.keys() - accepted:
+    for name in settings.keys() - {*accepted, "closure_kwargs"}:
         advice = f"Pass {_STEP_SIZE}." if name in ("lr", "learning_rate") else f"It takes {', '.join(accepted)}."
         raise TypeError(f"optimizer_kwargs has {name!r}, which {routine_name} does not take. {advice}")
 

@@ -24,6 +24,19 @@ class Batch:
     arguments: tuple[Tensor, ...]
     keywords: dict[str, Tensor]
 
+    @property
+    def rows(self) -> int:
+        return self.inputs[0].size(-2 if self.inputs[0].dim() > 1 else 0)
+
+    def row_axis(self, item: Any) -> int | None:
+        """The axis of `item` that runs over the rows, if it has one."""
+        axes = [axis for axis, size in enumerate(getattr(item, "shape", ())) if size == self.rows]
+        inputs_axis = self.inputs[0].dim() - 2
+        return inputs_axis if inputs_axis in axes else next(reversed(axes), None)
+
+    def take(self, rows: slice | Tensor) -> "Batch":
+        return self.map(lambda t: t if (axis := self.row_axis(t)) is None else t[(*[slice(None)] * axis, rows)])
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(
             tuple(map(function, self.inputs)),

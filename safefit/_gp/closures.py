@@ -12,6 +12,10 @@ from safefit._gp.objectives import Objective
 from safefit._memory.run import Run
 
 
+class BecameNoisy(Exception):
+    """After running out of memory, the loss is an estimate. A line search that took it to be exact must start anew."""
+
+
 class WatchedClosure:
     """A closure that reports each loss, and can remember where the lowest was.
 
@@ -33,6 +37,7 @@ class WatchedClosure:
         self._run = run
         self._best_loss = math.inf if remember_best else -math.inf
         self._best: list[Tensor] = []
+        self.needs_exact_loss = False
 
     def __call__(self, **kwargs: Any) -> tuple[Tensor, Any]:
         if isinstance(self._source, Objective):
@@ -50,6 +55,8 @@ class WatchedClosure:
     def losses(self, **kwargs: Any) -> Tensor:
         assert isinstance(self._source, Objective)
         losses = self._source.evaluate(**self._kwargs, **kwargs)
+        if self.needs_exact_loss and self._source.noisy:
+            raise BecameNoisy
         self._note(losses.sum())
         return losses
 

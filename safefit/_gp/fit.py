@@ -63,7 +63,7 @@ def fit_gpytorch_mll(
     request = Request(closure, optimizer, closure_kwargs, optimizer_kwargs, data_loader, kwargs)
     check_request(mll, request)
     if closure is None:
-        job.check_data()
+        job.plan()
     with job.run as run, chunked_solves(job.accelerated):
         job.prepare()
         fitted = _fit(job, mll, request)

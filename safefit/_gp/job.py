@@ -7,11 +7,22 @@ import torch
 from gpytorch.models import ExactGP
 
 from safefit._gp.batches import require_finite
-from safefit._gp.models import device_of, dtype_of, is_variational, owner_of, require_mll, training_tensors
-from safefit._gp.objectives import Minibatches, Objective, WholeData, has_custom_loss
+from safefit._gp.exact.objective import ExactObjective
+from safefit._gp.models import (
+    device_of,
+    dtype_of,
+    has_custom_loss,
+    is_variational,
+    owner_of,
+    require_mll,
+    training_tensors,
+)
+from safefit._gp.objectives import MeanOfParts, Objective, UpstreamObjective
 from safefit._gp.shapes import squeeze_stored_targets
+from safefit._gp.variational.objective import VariationalObjective
 from safefit._memory.errors import warn
 from safefit._memory.graph import rewrite
+from safefit._memory.plan import Plan
 from safefit._memory.run import Run
 from safefit._memory.sizes import MemoryLimit, parse_limit
 from safefit._tensors.accelerator import pool_of
@@ -29,7 +40,7 @@ class Job:
         self.loader = _usable_loader(mll, data_loader)
         self.device = device_of(mll)
         self.owner = None if self.loader is None else owner_of(mll)
-        self._objectives: list[Objective] = []
+        self._objectives: dict[int, Objective] = {}
         models = [mll, mll.model, *getattr(mll.model, "models", ())]
         self.run = Run(
             pool_of(self.device), parse_limit(memory_limit), models=models, tidy=self._tidy, progress=progress
@@ -44,16 +55,27 @@ class Job:
         self.mll.train()
         rewrite(self.mll, [DetachGraphs()])
 
-    def check_data(self) -> None:
+    def plan(self) -> Plan:
+        """Check the data and choose the engines, before anything is allocated or changed."""
         if self.loader is None:
             for part in getattr(self.mll, "mlls", [self.mll]):
                 _check_stored_data(part)
+        return self.objective(self.mll).plan()
 
     def objective(self, mll: Any) -> Objective:
         """The objective of `mll`, which is the job's own or one of its parts."""
-        made = WholeData(mll) if self.loader is None else Minibatches(mll, self.loader, self.owner)
-        self._objectives.append(made)
-        return made
+        if id(mll) not in self._objectives:
+            self._objectives[id(mll)] = self._new_objective(mll)
+        return self._objectives[id(mll)]
+
+    def _new_objective(self, mll: Any) -> Objective:
+        if has_custom_loss(mll):
+            return UpstreamObjective(mll, self.run)
+        if hasattr(mll, "mlls"):
+            return MeanOfParts(mll, self.run, [self.objective(part) for part in mll.mlls])
+        if is_variational(mll):
+            return VariationalObjective(mll, self.run, self.loader, self.owner)
+        return (ExactObjective if training_tensors(mll.model) else UpstreamObjective)(mll, self.run)
 
     def can_widen(self, mll: Any) -> bool:
         return dtype_of(mll) == torch.float32 and self.device.type != "mps"
@@ -68,12 +90,12 @@ class Job:
 
     def convert(self, mll: Any, source: torch.dtype, target: torch.dtype, *companions: object) -> None:
         cast([mll, self.owner, *companions], source, target)
-        for objective in self._objectives:
-            objective.follow_model()
+        for part in getattr(mll, "mlls", [mll]):
+            self.objective(part).follow_model()
 
     def _tidy(self) -> None:
         while self._objectives:
-            self._objectives.pop().close()
+            self._objectives.popitem()[1].close()
         rewrite(self.mll, [Release()])
 
 

@@ -1,20 +1,21 @@
 """SciPy's bounded minimisers over torch tensors, for fits that must not import BoTorch."""
 
-import functools
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from scipy import optimize
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from safefit._gp.coordinates import Coordinates
+from safefit._tensors.blas import scipy_threads
 from safefit._tensors.minimize import Bounds, Callback, Closure
 from safefit._tensors.results import OptimizationResult, OptimizationStatus, make_result
+
+_LOGARITHMIC_REACH = 3.0
 
 
 def scipy_minimize(
@@ -26,13 +27,15 @@ def scipy_minimize(
     callback: Callback | None = None,
     timeout_sec: float | None = None,
     patient: bool = True,
+    reach: np.ndarray | float = math.inf,
 ) -> OptimizationResult:
     """Minimise, and leave the parameters at the best point found.
 
-    If `patient`, a trial point that cannot be factorised counts as a bad one, and the line search steps back.
+    If `patient`, a trial point that cannot be factorised counts as a bad one, and the line search steps back. So
+    does one that is further than `reach` from the best in any coordinate, and it is not evaluated.
     """
     started = time.monotonic()
-    problem = _Problem(closure, list(parameters.values()), patient)
+    problem = _Problem(closure, list(parameters.values()), patient, reach)
     steps, timed_out = 0, False
 
     def after_step(intermediate_result: Any) -> None:
@@ -47,8 +50,7 @@ def scipy_minimize(
 
     limits = [_flat_bounds(parameters, bounds, side) for side in (0, 1)]
     start = np.clip(_flatten(problem.tensors), *limits)
-    # The idle threads of SciPy's BLAS spin, and starve torch's.
-    with _thread_pools().limit(limits=1, user_api="blas"):
+    with scipy_threads(1):
         raw = optimize.minimize(
             problem,
             start,
@@ -70,15 +72,46 @@ def scipy_minimize(
     return make_result(steps, problem.best_loss, status, time.monotonic() - started, message)
 
 
+def scaled_minimize(
+    closure: Closure, coordinates: Coordinates, bounds: Bounds, callback: Callback | None = None, **settings: Any
+) -> OptimizationResult:
+    """`scipy_minimize` in well-scaled coordinates, for losses whose every evaluation is dear."""
+
+    def in_coordinates() -> tuple[Tensor, list[Tensor | None]]:
+        coordinates.write_values()
+        loss, _ = closure()
+        coordinates.read_gradients()
+        return loss, [free.grad for free in coordinates.free.values()]
+
+    def after_step(_: object, result: OptimizationResult) -> None:
+        if callback is not None:
+            callback(coordinates.parameters, result)
+
+    # A wild trial value of the noise or of a lengthscale can make one evaluation cost as much as the whole fit.
+    reach = _flatten(
+        [
+            torch.full_like(free, _LOGARITHMIC_REACH if coordinates.charts[name].logarithmic else math.inf)
+            for name, free in coordinates.free.items()
+        ]
+    )
+    limits = coordinates.free_bounds(bounds)
+    result = scipy_minimize(in_coordinates, coordinates.free, limits, callback=after_step, reach=reach, **settings)
+    coordinates.write_values()
+    return result
+
+
 class _Problem:
-    def __init__(self, closure: Callable[[], Any], tensors: list[Tensor], patient: bool) -> None:
+    def __init__(self, closure: Closure, tensors: list[Tensor], patient: bool, reach: Any) -> None:
         self.tensors = tensors
         self.best_point: np.ndarray | None = None
         self.best_loss = math.nan
         self._closure = closure
         self._patient = patient
+        self._reach = reach
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        if self.best_point is not None and (abs(point - self.best_point) > self._reach).any():
+            return self._worse(point)
         self.assign(point)
         try:
             loss, gradients = self._closure()
@@ -91,12 +124,14 @@ class _Problem:
                 raise
             value, gradient = math.nan, np.zeros_like(point)
         if not (math.isfinite(value) and np.isfinite(gradient).all()):
-            # SciPy gives up on NaN and on infinity, but steps back from a value that is merely worse.
-            worse = 0.0 if self.best_point is None else self.best_loss + 10 * (1 + abs(self.best_loss))
-            return worse, np.zeros_like(point)
+            return self._worse(point)
         if self.best_point is None or value < self.best_loss:
             self.best_point, self.best_loss = point.copy(), value
         return value, gradient
+
+    def _worse(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """SciPy gives up on NaN and on infinity, but steps back from a value that is merely worse."""
+        return 0.0 if self.best_point is None else self.best_loss + 1 + abs(self.best_loss), np.zeros_like(point)
 
     @torch.no_grad()
     def assign(self, point: np.ndarray) -> None:
@@ -118,8 +153,3 @@ def _flat_bounds(parameters: dict[str, Tensor], bounds: Bounds, side: int) -> np
             for limit, tensor in zip(limits, parameters.values(), strict=True)
         ]
     )
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()  # Finding the libraries takes milliseconds, and SciPy's is loaded by now.

@@ -5,8 +5,11 @@ import sys
 from typing import Any
 
 import torch
-from gpytorch.mlls import MarginalLogLikelihood
+from gpytorch.likelihoods import HadamardGaussianLikelihood
+from gpytorch.likelihoods.noise_models import HeteroskedasticNoise
+from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood, SumMarginalLogLikelihood
 from gpytorch.mlls._approximate_mll import _ApproximateMarginalLogLikelihood
+from gpytorch.models import ExactGP, IndependentModelList
 from torch import Tensor
 
 from safefit._tensors.accelerator import computing_device
@@ -75,3 +78,25 @@ def training_tensors(model: Any) -> list[Tensor]:
     """The inputs and then the targets that the model itself holds, if any."""
     held = [*(getattr(model, "train_inputs", None) or ()), getattr(model, "train_targets", None)]
     return [tensor for tensor in held if isinstance(tensor, Tensor)]
+
+
+def mll_for(model: Any) -> Any:
+    """`model` if it is an MLL, or the usual one for an exact GP or a list of them."""
+    if isinstance(model, IndependentModelList):
+        return SumMarginalLogLikelihood(model.likelihood, model)
+    return ExactMarginalLogLikelihood(model.likelihood, model) if isinstance(model, ExactGP) else model
+
+
+def has_custom_loss(mll: Any) -> bool:
+    return hasattr(mll, "compute_custom_loss") or hasattr(mll.model, "compute_custom_loss")
+
+
+def likelihood_arguments(model: Any) -> tuple[Tensor, ...]:
+    """What an exact GP's MLL is given after the targets."""
+    if hasattr(model, "transform_inputs"):
+        return tuple(model.transform_inputs(X=inputs) for inputs in model.train_inputs)
+    # A plain model's own added loss terms may take no arguments, so the inputs go only where they are needed.
+    if isinstance(model.likelihood, HadamardGaussianLikelihood):
+        return (model.train_inputs[-1],)
+    noise_is_a_model = isinstance(getattr(model.likelihood, "noise_covar", None), HeteroskedasticNoise)
+    return tuple(model.train_inputs) if noise_is_a_model else ()

@@ -1,41 +1,68 @@
 """The loss of an MLL and its gradients, for any optimiser."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import HadamardGaussianLikelihood
-from gpytorch.likelihoods.noise_models import HeteroskedasticNoise
 from torch import Tensor
 
-from safefit._gp.batches import Batch, Batches
-from safefit._gp.models import is_botorch, is_variational
-from safefit._gp.shapes import aligned_targets
+from safefit._gp.models import is_botorch, likelihood_arguments
+from safefit._memory.backoff import with_backoff
+from safefit._memory.errors import MemoryBudgetError
+from safefit._memory.plan import Plan
+from safefit._memory.run import Run
 
 
 class Objective:
-    """Evaluates the loss. No graph outlives an evaluation."""
+    """Evaluates the loss inside the run's budget. No graph outlives an evaluation."""
 
-    strategy: str
-
-    def __init__(self, mll: Any) -> None:
-        self.mll = mll
+    def __init__(self, mll: Any, run: Run) -> None:
+        self.mll, self.run = mll, run
         self._parameters = list(mll.parameters())
-        self._active_dims = [(module, module.active_dims) for module in mll.modules() if isinstance(module, Kernel)]
+        self._kernels = [module for module in mll.modules() if isinstance(module, Kernel)]
+
+    @property
+    def strategy(self) -> str:
+        return self.plan().strategy
+
+    @property
+    def noisy(self) -> bool:
+        """Whether the loss and the gradient are estimates, which need not agree with each other."""
+        return False
 
     def evaluate(self, **kwargs: Any) -> Tensor:
         """The detached loss, one for each model of a batch. The gradients of its sum are left in `.grad`."""
-        for parameter in self._parameters:
-            parameter.grad = None
-        try:
-            with torch.enable_grad():
-                return self._backward(**kwargs).detach()
-        except BaseException:
-            # GPyTorch unsets active_dims while it evaluates a kernel, and does not put it back after an error.
-            for kernel, active_dims in self._active_dims:
-                kernel.active_dims = active_dims
-            raise
+        return self.guarded(lambda: self.backward(1.0, kwargs).detach())
+
+    def guarded(self, work: Callable[[], Tensor]) -> Tensor:
+        """Run `work` from empty gradients, and again with less if memory runs out."""
+
+        def attempt() -> Tensor:
+            for parameter in self._parameters:
+                parameter.grad = None
+            active_dims = [kernel.active_dims for kernel in self._kernels]
+            try:
+                with torch.enable_grad():
+                    return work()
+            except BaseException:
+                # GPyTorch unsets active_dims while it evaluates a kernel, and does not put it back after an error.
+                for kernel, dims in zip(self._kernels, active_dims, strict=True):
+                    kernel.active_dims = dims
+                raise
+
+        return with_backoff(attempt, self.shrink, self.run.pool)
+
+    def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
+        """The losses. The gradients of `weight` times their sum are added to `.grad`."""
+        raise NotImplementedError
+
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+    def shrink(self) -> None:
+        """Plan the next evaluation with less memory than the one that ran out, or raise MemoryBudgetError."""
+        raise NotImplementedError
 
     def next_batch(self) -> None:
         """Move on to the data of the next step."""
@@ -46,78 +73,52 @@ class Objective:
     def close(self) -> None:
         """Drop whatever is kept between evaluations."""
 
-    def _backward(self, **kwargs: Any) -> Tensor:
-        raise NotImplementedError
 
+class UpstreamObjective(Objective):
+    """Upstream's own forward and backward pass. It is used as it is for a loss that safefit cannot see into."""
 
-class WholeData(Objective):
-    """Upstream's own forward and backward pass, over the data that the model holds."""
-
-    strategy = "upstream's closure"
-
-    def __init__(self, mll: Any) -> None:
-        super().__init__(mll)
+    def __init__(self, mll: Any, run: Run) -> None:
+        super().__init__(mll, run)
         self._forward = _forward_of(mll)
 
-    def _backward(self, **kwargs: Any) -> Tensor:
+    def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
         loss = self._forward(**kwargs)
-        loss.sum().backward()
+        (loss.sum() if weight == 1 else weight * loss.sum()).backward()
         return loss
 
+    def plan(self) -> Plan:
+        details = "the model computes its own loss, so its memory is not known"
+        return Plan("upstream's closure", details, self.run.pool.name, 0, self.run.budget or 0)
 
-class Minibatches(Objective):
-    strategy = "minibatches"
-
-    def __init__(self, mll: Any, loader: Iterable[Any], owner: Any) -> None:
-        super().__init__(mll)
-        self.batches = Batches(loader, mll, owner)
-        self._batch: Batch | None = None
-
-    def next_batch(self) -> None:
-        self._batch = None
-        self._batch = next(self.batches)
-
-    def follow_model(self) -> None:
-        self.batches.follow_model()
-        self._batch = self._batch and self.batches.converted(self._batch)
-
-    def close(self) -> None:
-        self._batch = None
-        self.batches.close()
-
-    def _backward(self, **kwargs: Any) -> Tensor:
-        assert self._batch is not None
-        loss = variational_loss(self.mll, self._batch, kwargs)
-        loss.sum().backward()
-        return loss
+    def shrink(self) -> None:
+        budget = self.run.budget or 0
+        raise MemoryBudgetError(budget, budget, "It ran out, in a loss of the model's own. Fit fewer rows.")
 
 
-def variational_loss(mll: Any, batch: Batch, kwargs: dict[str, Any]) -> Tensor:
-    output = mll.model(*batch.inputs)
-    targets = aligned_targets(batch.targets, output, mll.likelihood)
-    terms = mll(output, targets, *batch.arguments, **batch.keywords, **kwargs)
-    if isinstance(terms, tuple):  # combine_terms=False
-        likelihood, divergence, prior, *added = terms
-        return divergence + sum(added) - likelihood - prior
-    return -terms
+class MeanOfParts(Objective):
+    """The loss of a list of models, which are evaluated one after another so that they share the budget."""
 
+    def __init__(self, mll: Any, run: Run, parts: Sequence[Objective]) -> None:
+        super().__init__(mll, run)
+        self._parts = parts
+        self._current = parts[0]
 
-def likelihood_arguments(model: Any) -> tuple[Tensor, ...]:
-    """What an exact GP's MLL is given after the targets."""
-    if hasattr(model, "transform_inputs"):
-        return tuple(model.transform_inputs(X=inputs) for inputs in model.train_inputs)
-    # A plain model's own added loss terms may take no arguments, so the inputs go only where they are needed.
-    if isinstance(model.likelihood, HadamardGaussianLikelihood):
-        return (model.train_inputs[-1],)
-    return (
-        tuple(model.train_inputs)
-        if isinstance(getattr(model.likelihood, "noise_covar", None), HeteroskedasticNoise)
-        else ()
-    )
+    @property
+    def noisy(self) -> bool:
+        return any(part.noisy for part in self._parts)
 
+    def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
+        losses = []
+        for part in self._parts:
+            self._current = part
+            losses.append(part.backward(weight / len(self._parts), kwargs).detach().sum())
+        return torch.stack(losses).mean()
 
-def has_custom_loss(mll: Any) -> bool:
-    return hasattr(mll, "compute_custom_loss") or hasattr(mll.model, "compute_custom_loss")
+    def plan(self) -> Plan:
+        return max((part.plan() for part in self._parts), key=lambda plan: (len(plan.fallbacks), plan.estimated_bytes))
+
+    def shrink(self) -> None:
+        self._current.shrink()
 
 
 def _forward_of(mll: Any) -> Callable[..., Tensor]:
@@ -126,15 +127,12 @@ def _forward_of(mll: Any) -> Callable[..., Tensor]:
         return mll.compute_custom_loss
     if hasattr(model, "compute_custom_loss"):
         return lambda **kwargs: model.compute_custom_loss(mll=mll, **kwargs)
-    if hasattr(mll, "mlls"):
-        parts = [_forward_of(part) for part in mll.mlls]
-        return lambda **kwargs: torch.stack([part(**kwargs).sum() for part in parts]).mean()
-    if is_variational(mll):
-        return lambda **kwargs: variational_loss(mll, Batch(model.train_inputs, model.train_targets, (), {}), kwargs)
     if is_botorch(model):
         from botorch.optim.closures import get_loss_closure
 
         return get_loss_closure(mll)
-    return lambda **kwargs: (
-        -mll(model(*model.train_inputs), model.train_targets, *likelihood_arguments(model), **kwargs)
-    )
+
+    def forward(**kwargs: Any) -> Tensor:
+        return -mll(model(*model.train_inputs), model.train_targets, *likelihood_arguments(model), **kwargs)
+
+    return forward

@@ -22,8 +22,8 @@ def fit_with_retries(job: Job, mll: Any, routine: Routine, request: Request) -> 
     except Exception as error:
         if not (isinstance(error, NotPSDError) or _all_attempts_failed(error)):
             raise
-    job.widen(mll)
     try:
+        job.widen(mll)
         return _Attempts(job, mll, routine, request).run(accept_stalled=True)
     except Exception:
         job.convert(mll, torch.float64, torch.float32)

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Adam
 
 from safefit._gp.arguments import Request, check_settings, wants_torch_optimizer
-from safefit._gp.closures import WatchedClosure
+from safefit._gp.closures import BecameNoisy, WatchedClosure
+from safefit._gp.coordinates import Coordinates
 from safefit._gp.job import Job
-from safefit._gp.lbfgs import scipy_minimize
-from safefit._gp.models import bounds_of, is_botorch, is_variational, trainable, training_tensors
-from safefit._gp.objectives import Minibatches, has_custom_loss
+from safefit._gp.lbfgs import scaled_minimize, scipy_minimize
+from safefit._gp.models import bounds_of, has_custom_loss, is_botorch, is_variational, trainable, training_tensors
 from safefit._gp.variational.plateau import Plateau
 from safefit._gp.variational.stochastic import ScaledOptimizer
 from safefit._tensors.minimize import Bounds, Callback, minimize
@@ -23,6 +23,7 @@ from safefit._tensors.results import OptimizationStatus
 _DEFAULT: Any = object()
 # GPyTorch's own number. Importing BoTorch raises it, until the jitter is a thousand times the least noise.
 _FLOAT32_JITTER_TRIES = 3
+_NOISY_OPTIONS = {"maxiter": 200, "maxls": 5, "ftol": 2e-5}
 
 
 class Routine:
@@ -34,8 +35,9 @@ class Routine:
         self._request = request
         self._given, self._settings = request.optimizer_and_settings()
         self._optimise, self._name = self._choose()
-        if self._optimise in (self._torch, self._plain_scipy):
-            check_settings(self._optimise, self._settings, f"the fit by {self._name}")
+        if self._optimise != self._users:
+            taker = self._torch if self._optimise == self._torch else self._plain_scipy
+            check_settings(taker, self._settings, f"the fit by {self._name}")
         self.objective = job.objective(mll) if request.closure is None else None
         self.closure: WatchedClosure | None = None
 
@@ -67,8 +69,7 @@ class Routine:
             return self._users, getattr(self._given, "__name__", "your optimiser")
         if by_torch:
             return self._torch, "torch optimiser"
-        scipy = self._botorch_scipy if is_botorch(self._mll.model) else self._plain_scipy
-        return scipy, str(self._settings.get("method", "L-BFGS-B"))
+        return self._scipy, str(self._settings.get("method", "L-BFGS-B"))
 
     def _is_large_variational(self) -> bool:
         if not is_variational(self._mll):
@@ -82,10 +83,28 @@ class Routine:
         assert self._given is not None
         return self._through_botorch(self._given, settings, builds_own_closure=is_botorch(self._mll.model))
 
+    def _scipy(self, **settings: Any) -> Any:
+        assert self.closure is not None
+        if self.objective is None or not self.objective.noisy:
+            self.closure.needs_exact_loss = True
+            try:
+                return (self._botorch_scipy if is_botorch(self._mll.model) else self._plain_scipy)(**settings)
+            except BecameNoisy:
+                self.closure.return_to_best()
+                self.closure.needs_exact_loss = False
+        return self._noisy_scipy(**settings)
+
+    def _noisy_scipy(self, parameters: object = None, bounds: Bounds | None = None, **settings: Any) -> Any:
+        """The probe vectors are fixed, so the loss is smooth. A line search stalls once it is down to their error."""
+        assert self.closure is not None
+        if settings.get("method", "L-BFGS-B") == "L-BFGS-B":
+            settings["options"] = _NOISY_OPTIONS | (settings.get("options") or {})
+        coordinates = Coordinates(self._mll, self.closure.parameters)
+        return scaled_minimize(self.closure, coordinates, {**bounds_of(self._mll), **(bounds or {})}, **settings)
+
     def _botorch_scipy(self, **settings: Any) -> Any:
         from botorch.optim.fit import fit_gpytorch_mll_scipy
 
-        check_settings(fit_gpytorch_mll_scipy, settings, f"the fit by {self._name}")
         batch_shape = getattr(self._mll.model, "_aug_batch_shape", None)
         return self._through_botorch(fit_gpytorch_mll_scipy, settings, builds_own_closure=bool(batch_shape))
 
@@ -132,7 +151,7 @@ class Routine:
     ) -> Any:
         closure, mll = self.closure, self._mll
         assert closure is not None
-        batches = self.objective.batches if isinstance(self.objective, Minibatches) else None
+        batches = getattr(self.objective, "batches", None)
         # Without a loader, a BoTorch model follows upstream's path exactly.
         as_upstream = batches is None and is_botorch(mll.model)
         decay = None

@@ -66,7 +66,7 @@ def train_steps(
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if not any(id(parameter) in held for parameter in mll.parameters()):
         raise ValueError("optimizer holds none of this model's parameters. Build it from mll.parameters().")
-    job.check_data()
+    job.plan()
     return _loop(job, optimizer, int(steps))
 
 

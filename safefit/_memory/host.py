@@ -33,6 +33,9 @@ class Host:
         if (malloc_trim := _malloc_trim()) is not None:
             malloc_trim(0)
 
+    def is_healthy(self) -> bool:
+        return True
+
 
 HOST = Host()
 

@@ -17,3 +17,6 @@ class Pool(Protocol):
 
     def trim(self) -> None:
         """Hand memory that is cached but unused back to the system."""
+
+    def is_healthy(self) -> bool:
+        """Whether work can go on after an error."""

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from safefit._memory.plan import as_table
 from safefit._memory.sizes import format_bytes
 
 # Stored on the model as a dict of plain values, so that a pickled GP opens without safefit.
@@ -59,7 +60,7 @@ class Report:
             ("kept", format_bytes(self.kept_bytes)),
             *(("fallback", text) for text in self.fallbacks),
         ]
-        return "\n".join(["safefit report", *(f"  {label:<9} {text}" for label, text in rows)])
+        return as_table("safefit report", rows)
 
 
 def attach(made: Report, *models: object) -> None:

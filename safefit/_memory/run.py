@@ -63,10 +63,14 @@ class Run:
     def end(self, status: str, reason: str) -> None:
         self.status, self.stop_reason = status, reason
 
+    def note(self, message: str) -> None:
+        """Record a change of plan that leaves the result as it was."""
+        self.fallbacks.append(message)
+
     def fall_back(self, message: str) -> None:
         """Record, and warn once, that the result is no longer the computation that was asked for."""
         if message not in self.fallbacks:
-            self.fallbacks.append(message)
+            self.note(message)
             warn(message, FallbackWarning)
 
     def __enter__(self) -> Self:

@@ -1,7 +1,8 @@
 """Every call to `torch.cuda` and its siblings (`torch.xpu`, `torch.mps`, plug-in backends)."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +40,13 @@ class Accelerator:
         if hasattr(self._backend, "empty_cache"):
             self._backend.empty_cache()
 
+    def is_healthy(self) -> bool:
+        try:
+            self._backend.synchronize() if self._device.type == "mps" else self._ask("synchronize", None)
+        except RuntimeError:
+            return False
+        return True
+
     def _ask(self, question: str, default: Any) -> Any:
         return getattr(self._backend, question)(self._device) if hasattr(self._backend, question) else default
 
@@ -65,3 +73,20 @@ def started_accelerators() -> list[Pool]:
         if getattr(backend, "is_initialized", backend.is_available)():
             kinds.append(other.type)
     return [Accelerator(torch.device(kind)) for kind in kinds]
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+@contextlib.contextmanager
+def preserved_random_state(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Numbers that are drawn inside, from `seed` if one is given, are not taken from the user's sequence."""
+    backend: Any = getattr(torch, device.type, None)
+    own_generator = device.type != "cpu" and hasattr(backend, "get_rng_state")
+    with torch.random.fork_rng([device] if own_generator else [], device_type=device.type if own_generator else "cuda"):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        if seed is not None and own_generator:
+            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        yield

@@ -87,8 +87,8 @@ def test_a_plain_fit_imports_no_botorch_and_changes_no_setting():
             def forward(self, x):
                 return gpytorch.distributions.MultivariateNormal(torch.zeros(len(x)), self.kernel(x))
 
-        x = torch.rand(700)
-        model = GP(x, torch.sin(6 * x) + 0.1 * torch.randn(700))
+        x = torch.rand(900)
+        model = GP(x, torch.sin(6 * x) + 0.1 * torch.randn(900))
         state = torch.get_rng_state()
         safefit.fit_gpytorch_mll(gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model))
         print("botorch" in sys.modules, gpytorch.settings.fast_computations.log_prob.on())
@@ -172,7 +172,7 @@ def test_a_column_of_targets_fits_as_a_vector_does():
 def test_ctrl_c_keeps_the_progress_and_other_errors_undo_it(name, error, status):
     model, mll = zoo.build(name)
     start = loss_of(mll)
-    zoo.sabotage(model, 6, Mock(side_effect=error))
+    zoo.sabotage(model, 15 if name == "single task" else 6, Mock(side_effect=error))
     with pytest.raises(error):
         safefit.fit_gpytorch_mll(mll)
     del model.mean_module.forward

@@ -117,18 +117,17 @@ def test_a_preconditioned_gp_step_has_the_same_gradients(device, monkeypatch):
                 torch.testing.assert_close(gradients_of_a_step(device), expected)
 
 
-def by_fit(mll):
-    safefit.fit_gpytorch_mll(mll, optimizer_kwargs={"step_limit": 1}, to_cpu=False)
+def by_fit(mll, X, y):
+    safefit.fit_gpytorch_mll(mll, data_loader=[(X, y)], optimizer_kwargs={"step_limit": 1}, to_cpu=False)
 
 
-def by_steps(mll):
-    list(safefit.train_steps(mll, torch.optim.Adam(mll.parameters()), 1))
+def by_steps(mll, X, y):
+    list(safefit.train_steps(mll, torch.optim.Adam(mll.parameters()), 1, [(X, y)]))
 
 
-def by_minimize(mll):
+def by_minimize(mll, X, y):
     def closure():
-        loss = -mll(mll.model(*mll.model.train_inputs), mll.model.train_targets)
-        loss.backward()
+        (loss := -mll(mll.model(X), y)).backward()
         return loss, [parameter.grad for parameter in mll.parameters()]
 
     safefit.torch_minimize(closure, dict(mll.named_parameters()), step_limit=1)
@@ -136,10 +135,12 @@ def by_minimize(mll):
 
 @pytest.mark.parametrize("entry_point", [by_fit, by_steps, by_minimize])
 def test_every_entry_point_is_guarded(entry_point, device, low_limit):
-    model, mll = zoo.plain(*(tensor.to(device) for tensor in zoo.data(120)))
-    with preconditioned():
-        entry_point(mll)
-    assert model.likelihood.raw_noise.item() != 0
+    X, Y = (tensor.to(device) for tensor in zoo.data(120))
+    model, mll = zoo.plain_variational(X, Y)
+    with pytest.raises(RuntimeError, match="CUBLAS"):
+        model(X)
+    entry_point(mll, X, Y[:, 0])
+    assert mll.likelihood.raw_noise.item() != 0
 
 
 def test_with_no_accelerator_nothing_is_intercepted():

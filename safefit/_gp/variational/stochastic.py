@@ -14,8 +14,8 @@ from gpytorch.variational import (
 from torch import Tensor
 from torch.optim import Adam, Optimizer
 
+from safefit._gp.coordinates import Coordinates
 from safefit._gp.models import is_variational
-from safefit._gp.variational.coordinates import Coordinates
 from safefit._gp.variational.natural import natural_step
 
 _ADAM_RATE = 0.05

@@ -14,6 +14,8 @@ from gpytorch.variational import _VariationalDistribution
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from safefit._tensors.minimize import Bounds
+
 _INDUCING_SCALE = 0.2
 _VARIATIONAL_SCALE = 0.3
 _NETWORK_SCALE = 0.1
@@ -24,6 +26,7 @@ class Chart(NamedTuple):
 
     to_free: Callable[[Tensor], Tensor]
     to_raw: Callable[[Tensor], Tensor]
+    logarithmic: bool = False
 
 
 class Coordinates:
@@ -40,6 +43,15 @@ class Coordinates:
         }
         self.free = {name: torch.empty_like(parameter, requires_grad=False) for name, parameter in parameters.items()}
         self.read_values()
+
+    def free_bounds(self, bounds: Bounds) -> Bounds:
+        def mapped(name: str, bound: Tensor | float | None) -> Tensor | None:
+            like = self.parameters[name]
+            return None if bound is None else self.charts[name].to_free(torch.as_tensor(bound).to(like))
+
+        return {
+            name: (mapped(name, bounds[name][0]), mapped(name, bounds[name][1])) for name in self.free if name in bounds
+        }
 
     @torch.no_grad()
     def read_values(self) -> None:
@@ -74,9 +86,9 @@ def _chart_for(parameter: Tensor, module: Any, name: str) -> Chart:
     constraint = module.constraint_for_parameter_name(name)
     if constraint is not None and not constraint.enforced and bool((constraint.lower_bound > 0).all()):
         floor = constraint.lower_bound.to(parameter)
-        return Chart(lambda raw: torch.maximum(raw, floor).log(), torch.exp)
+        return Chart(lambda raw: torch.maximum(raw, floor).log(), torch.exp, logarithmic=True)
     if constraint is not None and constraint.enforced and _is_softplus(constraint):
-        return Chart(_log_softplus, _inverse_log_softplus)
+        return Chart(_log_softplus, _inverse_log_softplus, logarithmic=True)
     return _linear(1.0)
 
 

@@ -1,0 +1,59 @@
+"""The lean Cholesky engine beside BoTorch's closure."""
+
+from typing import Any
+
+import torch
+from botorch.models import SingleTaskGP
+from gpytorch.mlls import ExactMarginalLogLikelihood
+
+from benchmarks.harness import Cost, Rows, compared, fresh, measured
+from benchmarks.problems import fitter, one_step, real_table, synthetic
+
+
+def rows() -> Rows:
+    yield from step()
+    yield from sizes()
+    yield from whole_fit()
+
+
+def step() -> Rows:
+    theirs, ours = fresh(_step, "botorch", 4000), fresh(_step, "safefit", 4000)
+    copies = [f" ({cost.peak / 8 / 4000**2:.2f} n² numbers)" for cost in (theirs, ours)]
+    yield "Loss and gradient, n = 4,000, d = 10", f"{theirs}{copies[0]}", compared(ours, theirs) + copies[1]
+
+
+def sizes() -> Rows:
+    for n in (200, 500, 1000):
+        theirs, ours = fresh(_fit, "botorch", n)[0], fresh(_fit, "safefit", n)[0]
+        yield f"`SingleTaskGP` fit on {n:,} flights", f"{theirs.seconds:.3g} s", f"{ours.seconds:.3g} s"
+
+
+def whole_fit() -> Rows:
+    (theirs, their_loss), (ours, our_loss) = fresh(_fit, "botorch", 3000), fresh(_fit, "safefit", 3000)
+    job = "`SingleTaskGP` fit on 3,000 flights"
+    yield job, f"{theirs}, loss {their_loss:.5f}", f"{compared(ours, theirs)}, loss {our_loss:.5f}"
+
+
+def _mll(X: torch.Tensor, y: torch.Tensor) -> Any:
+    model = SingleTaskGP(X, y[:, None])
+    return ExactMarginalLogLikelihood(model.likelihood, model)
+
+
+def _step(library: str, n: int) -> Cost:
+    """The fastest of five after a first, with the highest peak of all six."""
+    mll, costs = _mll(*synthetic(n, 10, torch.float64)), []
+    one_step(library, _mll(*synthetic(20, 10, torch.float64)))
+    for _ in range(6):
+        with measured() as cost:
+            one_step(library, mll, lr=0)
+        costs.append(cost)
+    return Cost(min(cost.seconds for cost in costs[1:]), max(cost.peak for cost in costs))
+
+
+def _fit(library: str, n: int) -> tuple[Cost, float]:
+    X, y, *_ = real_table("flights", n)
+    fitter(library)(_mll(X[:20], y[:20]))
+    mll = _mll(X, y)
+    with measured() as cost:
+        fitter(library)(mll)
+    return cost, one_step(library, mll.train(), lr=0)

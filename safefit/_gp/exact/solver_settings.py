@@ -1,0 +1,49 @@
+"""What the user has asked of GPyTorch's solvers, told apart from the defaults of GPyTorch and of BoTorch."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from linear_operator import settings
+
+GPYTORCH_CHOLESKY_SIZE = 800
+_DEFAULT_CHOLESKY_SIZES = (GPYTORCH_CHOLESKY_SIZE, 4096)
+_DEFAULT_TOLERANCE, _DEFAULT_RANK = 1, 15
+# Up to here a Cholesky step costs about as much as GPyTorch's dense CG, and it is exact.
+_CHOLESKY_IS_AS_FAST = 10_000
+
+
+def upstream_iterates(size: int) -> bool:
+    return settings.fast_computations.log_prob.on() and size > settings.max_cholesky_size.value()
+
+
+def user_chose_iterative(size: int, has_keops: bool) -> bool:
+    switch, largest = settings.fast_computations.log_prob, settings.max_cholesky_size.value()
+    size_was_set = largest not in _DEFAULT_CHOLESKY_SIZES
+    if has_keops and (switch.is_default() or switch.on()):
+        return size > (largest if size_was_set else GPYTORCH_CHOLESKY_SIZE)
+    return upstream_iterates(size) and (size_was_set or not switch.is_default() or size > _CHOLESKY_IS_AS_FAST)
+
+
+def training_tolerance() -> float:
+    """GPyTorch's default of 1 accepts a residual as large as the right-hand side."""
+    tolerance = settings.cg_tolerance.value()
+    return 0.01 if tolerance == _DEFAULT_TOLERANCE else tolerance
+
+
+def preconditioner_rank(size: int) -> int:
+    """By default, the rank whose set-up costs about as much as five products."""
+    rank = settings.max_preconditioner_size.value()
+    return max(1, min(size, min(512, int(3 * math.sqrt(size))) if rank == _DEFAULT_RANK else rank))
+
+
+@contextlib.contextmanager
+def structure_kept() -> Iterator[None]:
+    """GPyTorch's own defaults. With BoTorch's, every structured covariance is made dense."""
+    largest = min(settings.max_cholesky_size.value(), GPYTORCH_CHOLESKY_SIZE)
+    roots = settings.fast_computations.covar_root_decomposition.on()
+    with (
+        settings.fast_computations(covar_root_decomposition=roots, log_prob=True, solves=True),
+        settings.max_cholesky_size(largest),
+    ):
+        yield

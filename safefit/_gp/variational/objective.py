@@ -1,0 +1,153 @@
+"""The objective of a variational GP. A batch that does not fit is split, and the step stays the same."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from gpytorch.variational import NNVariationalStrategy, _VariationalDistribution
+from torch import Tensor
+
+from safefit._gp.batches import Batch, Batches
+from safefit._gp.models import device_of, dtype_of, training_tensors
+from safefit._gp.objectives import Objective
+from safefit._gp.shapes import aligned_targets
+from safefit._gp.variational.planning import FEWEST_ROWS, Footprint
+from safefit._memory.errors import MemoryBudgetError
+from safefit._memory.plan import Plan
+from safefit._memory.run import Run
+from safefit._tensors.accelerator import preserved_random_state
+from safefit._tensors.probing import growth_of, scratch_copy
+
+# With more inducing points a trial run is slow, and their matrices dwarf whatever else it would find.
+_MOST_INDUCING_FOR_A_TRIAL = 1024
+
+
+class VariationalObjective(Objective):
+    """Over the batches of `loader`, or else over the data that the model holds."""
+
+    def __init__(self, mll: Any, run: Run, loader: Iterable[Any] | None, owner: Any) -> None:
+        super().__init__(mll, run)
+        assert run.budget is not None
+        self.budget = run.budget
+        self.batches = None if loader is None else Batches(loader, mll, owner)
+        self.footprint = _footprint_of(mll)
+        self.most_rows = self.footprint.rows_within(self.budget)
+        self._batch: Batch | None = None
+        self._rows_tried = 0
+        self._measured = self._was_split = False
+
+    @property
+    def strategy(self) -> str:
+        name = "upstream's closure" if self.batches is None else "minibatches"
+        return f"{name} in parts of up to {self.most_rows:,} rows" if self._was_split else name
+
+    def plan(self) -> Plan:
+        held = [] if self.batches is not None else training_tensors(self.mll.model)
+        rows = held[0].size(-2) if held else getattr(self.batches and self.batches.loader, "batch_size", None) or 1024
+        details = f"{self.footprint.inducing:,} inducing points, batches of {rows:,} rows"
+        details += f" in parts of up to {self.most_rows:,}" if rows > self.most_rows else ""
+        needed = self.footprint.bytes_for(min(rows, self.most_rows))
+        return Plan("variational", details, self.run.pool.name, needed, self.budget)
+
+    def next_batch(self) -> None:
+        if self.batches is not None:
+            self._batch = None
+            self._batch = next(self.batches)
+
+    def follow_model(self) -> None:
+        self.footprint, self._measured = _footprint_of(self.mll), False
+        self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
+        if self.batches is not None:
+            self.batches.follow_model()
+            self._batch = self._batch and self.batches.converted(self._batch)
+
+    def close(self) -> None:
+        self._batch = None
+        if self.batches is not None:
+            self.batches.close()
+
+    def shrink(self) -> None:
+        if self._rows_tried <= FEWEST_ROWS:
+            needed = self.footprint.bytes_for(self._rows_tried)
+            advice = "The device ran out of memory all the same. Free some, or use fewer inducing points."
+            raise MemoryBudgetError(needed, min(self.budget, needed), advice)
+        self.most_rows = self._rows_tried = max(FEWEST_ROWS, self._rows_tried // 2)
+        self.run.note(f"Ran out of memory, and went on with at most {self.most_rows:,} rows at once.")
+
+    def parts_of(self, batch: Batch, most_rows: int | None = None) -> Iterable[Batch]:
+        """Equal parts that fit."""
+        count = math.ceil(batch.rows / min(self.most_rows, most_rows or self.most_rows))
+        self._rows_tried = math.ceil(batch.rows / count)
+        if count == 1:
+            return [batch]
+        whole = with_stored_noise(batch, self.mll.likelihood)
+        edges = [batch.rows * index // count for index in range(count + 1)]
+        return (whole.take(slice(start, stop)) for start, stop in itertools.pairwise(edges))
+
+    def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
+        model = self.mll.model
+        batch = self._batch or Batch(tuple(model.train_inputs), model.train_targets, (), {})
+        batch = dataclasses.replace(batch, keywords=batch.keywords | kwargs)
+        self._rows_tried = min(batch.rows, self.most_rows)
+        self._measure(batch)
+        if batch.rows > self.most_rows and not self._was_split:
+            self._was_split = True
+            if any(_mixes_rows(module) for module in self.mll.modules()):
+                self.run.fall_back("Batches are split to fit in memory, which changes what a step of this model sees.")
+        # Each part's loss is a mean over its rows plus the KL and prior terms, so the shares count those once.
+        total: Any = 0
+        for part in self.parts_of(batch):
+            loss = _loss_of(self.mll, part) * (part.rows / batch.rows)
+            (weight * loss.sum()).backward()
+            total = total + loss.detach()
+            del loss
+        return total
+
+    def _measure(self, batch: Batch) -> None:
+        """Once, find what the model allocates for a row, on a scratch copy."""
+        measured, self._measured = self._measured, True
+        if measured or batch.rows < 24 or self.footprint.inducing > _MOST_INDUCING_FOR_A_TRIAL:
+            return
+        twin, sample = scratch_copy(self.mll), with_stored_noise(batch, self.mll.likelihood)
+        if any(isinstance(module, NNVariationalStrategy) for module in twin.modules()):
+            return
+        with preserved_random_state(device_of(twin)), torch.no_grad():
+            _loss_of(twin, sample.take(slice(0, 8)))  # The first call also initialises q(u).
+            growth = growth_of(lambda rows: _loss_of(twin, sample.take(slice(0, rows))), 8)
+        self.footprint = dataclasses.replace(self.footprint, measured_row=growth.linear)
+        self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
+
+
+def with_stored_noise(batch: Batch, likelihood: Any) -> Batch:
+    """A likelihood applies its own fixed noise to a batch of the same length, and would not to a part of it."""
+    noise = getattr(getattr(likelihood, "noise_covar", None), "__dict__", {}).get("noise")
+    if noise is None or "noise" in batch.keywords or noise.size(-1) != batch.rows:
+        return batch
+    return dataclasses.replace(batch, keywords=batch.keywords | {"noise": noise})
+
+
+def _loss_of(mll: Any, batch: Batch) -> Tensor:
+    output = mll.model(*batch.inputs)
+    terms = mll(output, aligned_targets(batch.targets, output, mll.likelihood), *batch.arguments, **batch.keywords)
+    if isinstance(terms, tuple):  # combine_terms=False
+        likelihood, divergence, prior, *added = terms
+        return divergence + sum(added) - likelihood - prior
+    return -terms
+
+
+def _mixes_rows(module: Any) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm | NNVariationalStrategy) and module.training
+
+
+def _footprint_of(mll: Any) -> Footprint:
+    layers, in_q = [], 0
+    for strategy in mll.modules():
+        q = strategy._modules.get("_variational_distribution")
+        if isinstance(q, _VariationalDistribution) and not isinstance(strategy, NNVariationalStrategy):
+            layers.append((q.num_inducing_points, q.batch_shape.numel()))
+            in_q += sum(parameter.numel() for parameter in q.parameters())
+    others = sum(parameter.numel() for parameter in mll.parameters()) - in_q
+    return Footprint(tuple(layers), others, dtype_of(mll).itemsize, device_of(mll).type == "cpu")

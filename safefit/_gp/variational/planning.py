@@ -1,0 +1,70 @@
+"""How many rows of a batch a variational GP can take at once. This is arithmetic, and touches no tensor."""
+
+import math
+from dataclasses import dataclass, replace
+
+from safefit._memory.errors import MemoryBudgetError
+from safefit._memory.sizes import MIB
+
+# Counts of live arrays, measured: in the model's dtype, and in the float64 in which GPyTorch factorises.
+_SQUARE_COPIES, _SQUARE_FLOAT64_COPIES = 14, 4
+_CROSS_COPIES, _CROSS_FLOAT64_COPIES = 9, 2
+# A parameter has its gradient, an optimiser's two moments, and the copies that a failed step or fit goes back to.
+_PARAMETER_COPIES = 5
+# glibc keeps freed arrays below this size for reuse, in holes that later ones do not always fit.
+_POOLED_BELOW, _POOLED_SLACK, _HOST_SLACK = 32 * MIB, 1.6, 3 * MIB
+FEWEST_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A variational GP, in numbers.
+
+    Attributes:
+        layers: For each set of inducing points, their number and how many latent functions use them.
+        other_parameters: How many numbers are optimised besides q(u).
+        measured_row: Bytes that a trial run allocated for each row, which covers networks and sampling.
+    """
+
+    layers: tuple[tuple[int, int], ...]
+    other_parameters: int
+    itemsize: int
+    on_host: bool
+    measured_row: float = 0.0
+
+    @property
+    def inducing(self) -> int:
+        return max((points for points, _ in self.layers), default=0)
+
+    def bytes_for(self, rows: int) -> int:
+        square = _SQUARE_COPIES * self.itemsize + _SQUARE_FLOAT64_COPIES * 8
+        cross = _CROSS_COPIES * self.itemsize + _CROSS_FLOAT64_COPIES * 8
+        fixed = sum(self._held(functions * points**2, square) for points, functions in self.layers)
+        by_formula = sum(self._held(functions * points * rows, cross) for points, functions in self.layers)
+        others = _PARAMETER_COPIES * self.other_parameters * self.itemsize + _HOST_SLACK * self.on_host
+        return int(fixed + max(by_formula, self.measured_row * rows, 64 * self.itemsize * rows) + others)
+
+    def rows_within(self, budget: int) -> int:
+        """The most rows that fit. Raises MemoryBudgetError if the inducing matrices alone do not."""
+        if self.bytes_for(FEWEST_ROWS) > budget:
+            raise MemoryBudgetError(self.bytes_for(FEWEST_ROWS), budget, self.remedy(budget))
+        rows = FEWEST_ROWS
+        while self.bytes_for(more := math.ceil(rows * 1.1)) <= budget:
+            rows = more
+        return rows
+
+    def remedy(self, budget: int) -> str:
+        count = self.inducing
+        while count and self._with_inducing(count).bytes_for(max(count, FEWEST_ROWS)) > budget:
+            count = min(count - 1, int(count * 0.97))
+        fewer = f", or use at most {count:,} inducing points in place of {self.inducing:,}" if count else ""
+        return f"Raise memory_limit or free some memory{fewer}."
+
+    def _with_inducing(self, count: int) -> "Footprint":
+        layers = tuple((min(points, count), functions) for points, functions in self.layers)
+        return replace(self, layers=layers, measured_row=self.measured_row * count / self.inducing)
+
+    def _held(self, entries: int, bytes_an_entry: int) -> float:
+        return entries * bytes_an_entry + self.on_host * (_POOLED_SLACK - 1) * bytes_an_entry * min(
+            entries, _POOLED_BELOW // self.itemsize // 2
+        )
