@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-NAMES = ("leaks", "small_fits", "exact", "matrix_free", "exact_budgets")
+NAMES = ("leaks", "small_fits", "exact", "matrix_free", "exact_budgets", "variational")
 
 
 def main() -> None:

@@ -23,11 +23,8 @@ def product() -> Rows:
 def step() -> Rows:
     (theirs, their_loss), (ours, loss) = fresh(_step, "keops", 30_000, 0), fresh(_step, "safefit", 30_000, 400)
     job = "Training step, n = 30,000, inside 400 MiB"
-    yield (
-        job,
-        f"{theirs}, loss {their_loss:.4f}",
-        f"{ours}, loss {loss:.4f}: {theirs.seconds / ours.seconds:.0f} times as fast",
-    )
+    speed = f"{theirs.seconds / ours.seconds:.0f} times as fast"
+    yield job, f"{theirs}, loss {their_loss:.4f}", f"{ours}, loss {loss:.4f}: {speed}"
 
 
 def large() -> Rows:

@@ -11,8 +11,9 @@ from gpytorch import settings
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from safefit._gp.models import device_of, dtype_of
+from safefit._gp.models import device_of, dtype_of, stored_noise
 from safefit._gp.transforms import Transforms
+from safefit._memory.backoff import is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,23 @@ class Batch:
     def take(self, rows: slice | Tensor) -> "Batch":
         return self.map(lambda t: t if (axis := self.row_axis(t)) is None else t[(*[slice(None)] * axis, rows)])
 
+    @staticmethod
+    def join(batches: Sequence["Batch"]) -> "Batch":
+        first = max(batches, key=lambda batch: batch.rows)
+        if len(batches) == 1:
+            return first
+        try:
+            columns = iter(list(zip(*(batch.tensors() for batch in batches), strict=True)))
+            return first.map(lambda tensor: torch.cat(next(columns), first.row_axis(tensor) or 0))
+        except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            shapes = {str([tuple(tensor.shape) for tensor in batch.tensors()]) for batch in batches}
+            raise ValueError(f"The loader's batches must differ only in length, but are {sorted(shapes)}.") from None
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.inputs, self.targets, *self.arguments, *self.keywords.values()]
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(
             tuple(map(function, self.inputs)),
@@ -58,7 +76,7 @@ class Batches:
                 "Pass DataLoader(TensorDataset(X, y), batch_size=1024, shuffle=True)."
             )
         self.loader = loader
-        self.epochs = 0
+        self.epochs = self.rows_read = 0
         self._mll = mll
         self._transforms = Transforms(owner)
         self._input_count = len(getattr(mll.model, "train_inputs", None) or [None])
@@ -74,8 +92,9 @@ class Batches:
     def __next__(self) -> Batch:
         while True:
             if self._iterator is None:
-                self._iterator = self._epoch()
+                self._iterator = self.epoch()
             if (batch := next(self._iterator, None)) is not None:
+                self.rows_read += batch.rows
                 return batch
             self._iterator = None
 
@@ -87,7 +106,7 @@ class Batches:
         """Let go of the iterator, which ends its worker processes."""
         self._iterator = None
 
-    def _epoch(self) -> Iterator[Batch]:
+    def epoch(self) -> Iterator[Batch]:
         empty = True
         for position, raw in enumerate(self._source):
             batch = self._prepare(raw, f"Batch {position} of data_loader (epoch {self.epochs})")
@@ -119,8 +138,17 @@ class Batches:
             arguments, keywords = (), dict(zip(self._extra_names, arguments, strict=False))
         if "noise" in keywords and keywords["noise"].dim() == 2 and keywords["noise"].size(-1) == 1:
             keywords["noise"] = keywords["noise"].squeeze(-1)
+        self._require_noise(inputs[0].size(-2), keywords, where)
         inputs[0], targets = self._transforms.apply(inputs[0], tensors[count], keywords, where)
         return Batch(tuple(inputs), targets, arguments, keywords)
+
+    def _require_noise(self, rows: int, keywords: dict[str, Tensor], where: str) -> None:
+        stored = stored_noise(self._mll.likelihood)
+        if stored is not None and "noise" not in keywords and stored.size(-1) != rows:
+            raise ValueError(
+                f"{where} has {rows} rows, but the likelihood's fixed noise is for {stored.size(-1)}. Give each row's "
+                "noise as a third tensor: TensorDataset(X, y, noise)."
+            )
 
     def _tensor(self, item: Any, where: str, index: int, name: str) -> Tensor:
         try:
@@ -162,8 +190,7 @@ def _extra_names(mll: Any) -> list[str] | None:
         return None
     named = list(inspect.signature(mll.likelihood.forward).parameters.values())[1:]
     names = [p.name for p in named if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    fixed_noise = type(getattr(mll.likelihood, "noise_covar", None)).__name__ == "FixedGaussianNoise"
-    return names or (["noise"] if fixed_noise else [])
+    return names or ([] if stored_noise(mll.likelihood) is None else ["noise"])
 
 
 def _indexed_by_batch(loader: Iterable[Any]) -> Iterable[Any]:

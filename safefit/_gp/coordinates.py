@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from gpytorch import Module as GPyTorchModule
+from gpytorch.means import Mean
 from gpytorch.variational import _VariationalDistribution
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from safefit._tensors.minimize import Bounds
 
-_INDUCING_SCALE = 0.2
 _VARIATIONAL_SCALE = 0.3
 _NETWORK_SCALE = 0.1
 
@@ -30,17 +30,24 @@ class Chart(NamedTuple):
 
 
 class Coordinates:
-    """Free tensors that stand for the named parameters of `mll`."""
+    """Free tensors that stand for the named parameters of `mll`.
 
-    def __init__(self, mll: Any, parameters: dict[str, Tensor]) -> None:
+    Args:
+        target_spread: The scale of the targets, and so of the mean.
+        inducing_scale: How far a unit step moves an inducing point, as a share of their spread.
+    """
+
+    def __init__(
+        self, mll: Any, parameters: dict[str, Tensor], target_spread: float = 1.0, inducing_scale: float = 0.2
+    ) -> None:
         owners = {
             id(p): (module, name) for module in mll.modules() for name, p in module.named_parameters(recurse=False)
         }
         self.parameters = parameters
-        self.charts = {
-            name: _chart_for(parameter, *owners.get(id(parameter), (None, name)))
-            for name, parameter in parameters.items()
-        }
+        self.charts = {}
+        for name, parameter in parameters.items():
+            module, own_name = owners.get(id(parameter), (None, name))
+            self.charts[name] = _chart_for(parameter, module, own_name, target_spread, inducing_scale)
         self.free = {name: torch.empty_like(parameter, requires_grad=False) for name, parameter in parameters.items()}
         self.read_values()
 
@@ -75,21 +82,21 @@ class Coordinates:
             )
 
 
-def _chart_for(parameter: Tensor, module: Any, name: str) -> Chart:
+def _chart_for(parameter: Tensor, module: Any, name: str, target_spread: float, inducing_scale: float) -> Chart:
     if not isinstance(module, GPyTorchModule):
         return _linear(_NETWORK_SCALE)
     if isinstance(module, _VariationalDistribution):
         return _linear(_VARIATIONAL_SCALE)
     if name == "inducing_points" and parameter.dim() > 1 and parameter.size(-2) > 1:
         spread = parameter.detach().std(dim=-2, keepdim=True)
-        return _linear(_INDUCING_SCALE * torch.where(spread > 0, spread, 1.0))
+        return _linear(inducing_scale * torch.where(spread > 0, spread, 1.0))
     constraint = module.constraint_for_parameter_name(name)
     if constraint is not None and not constraint.enforced and bool((constraint.lower_bound > 0).all()):
         floor = constraint.lower_bound.to(parameter)
         return Chart(lambda raw: torch.maximum(raw, floor).log(), torch.exp, logarithmic=True)
     if constraint is not None and constraint.enforced and _is_softplus(constraint):
         return Chart(_log_softplus, _inverse_log_softplus, logarithmic=True)
-    return _linear(1.0)
+    return _linear(target_spread if isinstance(module, Mean) and constraint is None else 1.0)
 
 
 def _linear(scale: Tensor | float) -> Chart:

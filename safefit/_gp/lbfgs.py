@@ -1,7 +1,9 @@
 """SciPy's bounded minimisers over torch tensors, for fits that must not import BoTorch."""
 
+import contextlib
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,11 +30,13 @@ def scipy_minimize(
     timeout_sec: float | None = None,
     patient: bool = True,
     reach: np.ndarray | float = math.inf,
+    stop: Callable[[], bool] = bool,
 ) -> OptimizationResult:
     """Minimise, and leave the parameters at the best point found.
 
     If `patient`, a trial point that cannot be factorised counts as a bad one, and the line search steps back. So
-    does one that is further than `reach` from the best in any coordinate, and it is not evaluated.
+    does one that is further than `reach` from the best in any coordinate, and it is not evaluated. `stop`
+    is asked after each step.
     """
     started = time.monotonic()
     problem = _Problem(closure, list(parameters.values()), patient, reach)
@@ -46,11 +50,13 @@ def scipy_minimize(
             callback(parameters, make_result(steps, problem.best_loss, OptimizationStatus.RUNNING, runtime))
         if timeout_sec is not None and runtime > timeout_sec:
             timed_out = True
+        if timed_out or stop():
             raise StopIteration
 
     limits = [_flat_bounds(parameters, bounds, side) for side in (0, 1)]
     start = np.clip(_flatten(problem.tensors), *limits)
-    with scipy_threads(1):
+    with scipy_threads(1), contextlib.ExitStack() as on_exit:
+        on_exit.callback(lambda: problem.assign(start if problem.best_point is None else problem.best_point))
         raw = optimize.minimize(
             problem,
             start,
@@ -60,7 +66,6 @@ def scipy_minimize(
             options=options,
             callback=after_step,
         )
-    problem.assign(problem.best_point if problem.best_point is not None else start)
     if problem.best_point is None:
         status, message = OptimizationStatus.FAILURE, "the loss or its gradient is not finite at the starting point"
     elif timed_out:
@@ -95,9 +100,10 @@ def scaled_minimize(
         ]
     )
     limits = coordinates.free_bounds(bounds)
-    result = scipy_minimize(in_coordinates, coordinates.free, limits, callback=after_step, reach=reach, **settings)
-    coordinates.write_values()
-    return result
+    try:
+        return scipy_minimize(in_coordinates, coordinates.free, limits, callback=after_step, reach=reach, **settings)
+    finally:
+        coordinates.write_values()
 
 
 class _Problem:

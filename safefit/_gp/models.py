@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from gpytorch.likelihoods import HadamardGaussianLikelihood
-from gpytorch.likelihoods.noise_models import HeteroskedasticNoise
+from gpytorch.likelihoods.noise_models import FixedGaussianNoise, HeteroskedasticNoise
 from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood, SumMarginalLogLikelihood
 from gpytorch.mlls._approximate_mll import _ApproximateMarginalLogLikelihood
 from gpytorch.models import ExactGP, IndependentModelList
@@ -100,3 +100,9 @@ def likelihood_arguments(model: Any) -> tuple[Tensor, ...]:
         return (model.train_inputs[-1],)
     noise_is_a_model = isinstance(getattr(model.likelihood, "noise_covar", None), HeteroskedasticNoise)
     return tuple(model.train_inputs) if noise_is_a_model else ()
+
+
+def stored_noise(likelihood: Any) -> Tensor | None:
+    """The likelihood's fixed noise for each row, if it has that."""
+    noise = getattr(likelihood, "noise_covar", None)
+    return noise.noise if isinstance(noise, FixedGaussianNoise) else None

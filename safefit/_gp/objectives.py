@@ -1,7 +1,7 @@
 """The loss of an MLL and its gradients, for any optimiser."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from gpytorch.kernels import Kernel
@@ -12,6 +12,8 @@ from safefit._memory.backoff import with_backoff
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
+
+T = TypeVar("T")
 
 
 class Objective:
@@ -35,10 +37,10 @@ class Objective:
         """The detached loss, one for each model of a batch. The gradients of its sum are left in `.grad`."""
         return self.guarded(lambda: self.backward(1.0, kwargs).detach())
 
-    def guarded(self, work: Callable[[], Tensor]) -> Tensor:
+    def guarded(self, work: Callable[[], T]) -> T:
         """Run `work` from empty gradients, and again with less if memory runs out."""
 
-        def attempt() -> Tensor:
+        def attempt() -> T:
             for parameter in self._parameters:
                 parameter.grad = None
             active_dims = [kernel.active_dims for kernel in self._kernels]

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from linear_operator.settings import cholesky_max_tries
@@ -15,10 +15,13 @@ from safefit._gp.coordinates import Coordinates
 from safefit._gp.job import Job
 from safefit._gp.lbfgs import scaled_minimize, scipy_minimize
 from safefit._gp.models import bounds_of, has_custom_loss, is_botorch, is_variational, trainable, training_tensors
+from safefit._gp.variational.closed_form import ClosedFormFit
+from safefit._gp.variational.objective import VariationalObjective
 from safefit._gp.variational.plateau import Plateau
+from safefit._gp.variational.sparse import as_sparse_gp
 from safefit._gp.variational.stochastic import ScaledOptimizer
 from safefit._tensors.minimize import Bounds, Callback, minimize
-from safefit._tensors.results import OptimizationStatus
+from safefit._tensors.results import OptimizationStatus, make_result
 
 _DEFAULT: Any = object()
 # GPyTorch's own number. Importing BoTorch raises it, until the jitter is a thousand times the least noise.
@@ -61,6 +64,8 @@ class Routine:
 
     def _choose(self) -> tuple[Callable[..., Any], str]:
         upstream = sys.modules.get("botorch.optim.fit")
+        if self._given is None and self._may_use_closed_form():
+            return self._closed_form, "closed-form q(u) and L-BFGS on the collapsed bound"
         if self._given is None:
             by_torch = wants_torch_optimizer(self._settings) or self._is_large_variational()
         elif upstream is not None and self._given in (upstream.fit_gpytorch_mll_torch, upstream.fit_gpytorch_mll_scipy):
@@ -70,6 +75,22 @@ class Routine:
         if by_torch:
             return self._torch, "torch optimiser"
         return self._scipy, str(self._settings.get("method", "L-BFGS-B"))
+
+    def _may_use_closed_form(self) -> bool:
+        """It reads the loader from the start more than once, which an iterator does not allow."""
+        loader, as_default = self._job.loader, not (self._settings or self._request.closure_kwargs)
+        return as_default and not isinstance(loader, Iterator | None) and as_sparse_gp(self._mll) is not None
+
+    def _closed_form(self) -> Any:
+        gp = as_sparse_gp(self._mll)
+        assert gp is not None
+        assert isinstance(self.objective, VariationalObjective)
+        fit, run = ClosedFormFit(gp, self.objective), self._job.run
+        if not fit.applies():
+            return self._torch()
+        steps_before = run.steps
+        status, message = fit.run()
+        return make_result(run.steps - steps_before, run.loss or 0.0, status, 0.0, message)
 
     def _is_large_variational(self) -> bool:
         if not is_variational(self._mll):
@@ -167,7 +188,7 @@ class Routine:
 
                 stopping_criterion = ExpMAStoppingCriterion()
             else:
-                stopping_criterion = Plateau(batches, decay)
+                stopping_criterion = Plateau(batches, decay, may_stop=step_limit is None)
         limits = {**bounds_of(mll), **(bounds or {})}
         result = minimize(
             closure,

@@ -10,6 +10,10 @@ from pathlib import Path
 import psutil
 
 from safefit._memory.cgroups import cgroup_headroom
+from safefit._memory.sizes import MIB
+
+# glibc keeps freed arrays below this size for reuse, in holes that later ones do not always fit.
+POOLED_BELOW = 32 * MIB
 
 
 class Host:

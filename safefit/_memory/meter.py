@@ -1,5 +1,6 @@
 """Peak memory over a stretch of time, measured without resetting anybody's counters."""
 
+import math
 import threading
 
 from safefit._memory.pool import Pool
@@ -12,9 +13,14 @@ class Meter:
 
     The peak is exact when it sets a new record for the process. Below the record it is sampled, and a spike
     shorter than the sampling interval can be missed.
+
+    Args:
+        trim_before: Each time that a third of the way to this many bytes is gone, the pool is trimmed. The host's
+            allocator leaves holes that count against a budget until they are handed back.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, trim_before: int | None = None) -> None:
+        self._trim_before = math.inf if trim_before is None else trim_before
         self.pool = pool
         self.start = self._highest = pool.used()
         self._record = pool.high_water()
@@ -39,5 +45,8 @@ class Meter:
         return max(self._highest, record if record > self._record else 0) - self.start
 
     def _watch(self) -> None:
+        after_trim = self._trim_before / 2
         while not self._stopped.wait(_SAMPLE_SECONDS):
-            self.held()
+            if self.held() > (2 * after_trim + max(self._trim_before, 1.1 * after_trim)) / 3:
+                self.pool.trim()
+                after_trim = max(self.held(), self._trim_before / 2)

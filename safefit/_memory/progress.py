@@ -21,7 +21,7 @@ class Progress:
         self._next_refresh = time.monotonic() + (_QUIET_SECONDS if mode == "auto" else 0.0)
         self._bar: Any = None
 
-    def show(self, steps: int, loss: float, held: Callable[[], int]) -> None:
+    def show(self, steps: int, loss: float | None, held: Callable[[], int]) -> None:
         if not self._enabled:
             return
         if self._bar is not None:
@@ -31,7 +31,8 @@ class Progress:
         self._next_refresh = time.monotonic() + _REFRESH_SECONDS
         if self._bar is None:
             self._bar = _new_bar(steps)
-        self._bar.set_postfix_str(f"loss={loss:.4g}, memory={format_bytes(max(0, held()))}")
+        shown_loss = "" if loss is None else f"loss={loss:.4g}, "
+        self._bar.set_postfix_str(f"{shown_loss}memory={format_bytes(max(0, held()))}")
 
     def close(self) -> None:
         if self._bar is not None:

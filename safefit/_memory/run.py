@@ -58,7 +58,10 @@ class Run:
         """Count one step or one evaluation of the loss."""
         self.steps += 1
         self.loss = loss
-        self._progress.show(self.steps, loss, self._meter.held)
+        self.show_progress()
+
+    def show_progress(self) -> None:
+        self._progress.show(self.steps, self.loss, self._meter.held)
 
     def end(self, status: str, reason: str) -> None:
         self.status, self.stop_reason = status, reason
@@ -76,7 +79,7 @@ class Run:
     def __enter__(self) -> Self:
         self._already_handling = sys.exception()
         self._started = time.perf_counter()
-        self._meter = Meter(self.pool)
+        self._meter = Meter(self.pool, self.budget if self.pool is HOST else None)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -96,3 +96,9 @@ def _all_finite(tensors: list[Tensor]) -> bool:
     # One sum needs no temporaries and one wait for the device. It can overflow, so a failure is looked at again.
     total = torch.stack([tensor.sum().to(tensors[0].device) for tensor in tensors]).sum()
     return bool(total.isfinite()) or all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+
+def backward_where_needed(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Send each gradient back through its tensor, in one pass. With frozen parameters, some have no graph."""
+    if wanted := [(tensor, gradient) for tensor, gradient in pairs if tensor.requires_grad]:
+        torch.autograd.backward([tensor for tensor, _ in wanted], [gradient for _, gradient in wanted])

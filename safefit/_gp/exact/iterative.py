@@ -12,6 +12,8 @@ from torch import Tensor
 from safefit._gp.exact.preconditioner import Preconditioner
 from safefit._gp.exact.solver_settings import training_tolerance
 from safefit._gp.exact.system import Solution, System
+from safefit._memory.host import HOST
+from safefit._memory.sizes import MIB
 
 
 class Convergence(NamedTuple):
@@ -36,9 +38,8 @@ def solve_iteratively(
     solved, convergence = solver.solve_whitened(right, training_tolerance())
     note(convergence)
     quadratic = (right[..., 0] * solved[..., 0]).sum(-1)
-    log_determinant = preconditioner.log_determinant + right.size(1) * solver.mean_logarithms()[:, 1:].mean(-1).to(
-        preconditioner.log_determinant
-    )
+    known = preconditioner.log_determinant
+    log_determinant = known + right.size(1) * solver.mean_logarithms()[:, 1:].mean(-1).to(known.dtype).to(known.device)
 
     # On average, left @ right.mT is now A⁻¹ − ααᵀ.
     left, right = preconditioner.whiten_transposed(solved), preconditioner.whiten_transposed(right).div_(count)
@@ -97,6 +98,8 @@ class ConjugateGradients:
     def _multiply(self, vectors: Tensor) -> Tensor:
         if not self._residuals:  # The first call is for the starting guess, which is zero.
             return torch.zeros_like(vectors)
+        if vectors.is_cpu and vectors.nbytes > MIB:
+            HOST.trim()  # glibc seldom reuses the holes that aligned arrays of one size leave.
         spread = self.preconditioner.whiten_transposed(vectors)
         product = self._system.tiles.multiply(spread).addcmul_(self._system.noise.unsqueeze(-1), spread)
         del spread

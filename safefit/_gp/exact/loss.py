@@ -12,6 +12,7 @@ from safefit._gp.exact.priors import Prior
 from safefit._gp.exact.stationary import Product
 from safefit._gp.exact.system import Solution, System
 from safefit._gp.models import likelihood_arguments
+from safefit._tensors.descent import backward_where_needed
 
 Solver = Callable[[System, float], Solution]
 
@@ -49,6 +50,5 @@ def backward_loss(
         (residual, (scale * alpha).view(residual.shape)),
         (noise, (scale / 2 * (precision - alpha.square())).view(noise.shape)),
     ]
-    if wanted := [(tensor, gradient) for tensor, gradient in pending if tensor.requires_grad]:
-        torch.autograd.backward([tensor for tensor, _ in wanted], [gradient for _, gradient in wanted])
+    backward_where_needed(pending)
     return -with_priors.detach() / observations

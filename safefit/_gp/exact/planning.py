@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from safefit._gp.exact.priors import Route
 from safefit._gp.exact.solver_settings import GPYTORCH_CHOLESKY_SIZE
 from safefit._gp.exact.tiles import Tiling
+from safefit._memory.host import POOLED_BELOW
 from safefit._memory.sizes import GIB, MIB
 from safefit._tensors.probing import Growth
 
@@ -19,7 +20,7 @@ SMALL = min(_LEAN_FROM.values())
 # Counts of live arrays, measured. Upstream's are of the whole matrix, on top of what the kernel makes.
 _UPSTREAM_COPIES, _TYPICAL_KERNEL_COPIES = 5, 4
 _RBF_TILE_COPIES, _MATERN_TILE_COPIES, _TILE_BACKWARD_COPIES = 3, 5, 5
-_FEATURE_COPIES, _CG_COPIES = 8, 13
+_FEATURE_COPIES, _CG_COPIES = 8, 15
 # The host's allocator and BLAS keep buffers of their own, and freed tiles are not always reused.
 _HOST_SLACK, _HOST_TILE_SLACK = 3 * MIB, 2
 _NARROWEST, _LOWEST_RANK = 16, 8
@@ -117,7 +118,7 @@ def _upstream_bytes(model: Survey) -> int:
     kernel = _TYPICAL_KERNEL_COPIES * matrix
     if model.covariance is not None and model.route is not Route.STATIONARY:
         kernel = max(kernel, int(model.covariance.at(model.points)))
-    return kernel + _UPSTREAM_COPIES * matrix
+    return (kernel + _UPSTREAM_COPIES * matrix) * (_HOST_TILE_SLACK if model.on_host and matrix < POOLED_BELOW else 1)
 
 
 def _structure_bytes(model: Survey) -> int:

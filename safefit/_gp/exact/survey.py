@@ -10,7 +10,7 @@ from gpytorch import kernels
 from gpytorch.kernels.keops.keops_kernel import KeOpsKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
-from gpytorch.settings import use_keops
+from gpytorch.settings import num_trace_samples, use_keops
 from linear_operator import operators
 from torch import Tensor
 
@@ -44,6 +44,7 @@ def outline(mll: Any) -> Survey:
         features=inputs.size(-1),
         itemsize=dtype_of(mll).itemsize,
         on_host=device_of(mll).type == "cpu",
+        vectors=num_trace_samples.value() + 1,
         rank=preconditioner_rank(size),
         chose_iterative=user_chose_iterative(size, has_keops),
         upstream_iterates=upstream_iterates(size),

@@ -7,13 +7,20 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from gpytorch.variational import NNVariationalStrategy, _VariationalDistribution
+from gpytorch.settings import use_keops
+from gpytorch.variational import (
+    NNVariationalStrategy,
+    UnwhitenedVariationalStrategy,
+    VariationalStrategy,
+    _VariationalDistribution,
+)
 from torch import Tensor
 
 from safefit._gp.batches import Batch, Batches
 from safefit._gp.models import device_of, dtype_of, training_tensors
 from safefit._gp.objectives import Objective
 from safefit._gp.shapes import aligned_targets
+from safefit._gp.variational.noise import noise_applied, with_stored_noise
 from safefit._gp.variational.planning import FEWEST_ROWS, Footprint
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.plan import Plan
@@ -121,17 +128,11 @@ class VariationalObjective(Objective):
         self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
 
 
-def with_stored_noise(batch: Batch, likelihood: Any) -> Batch:
-    """A likelihood applies its own fixed noise to a batch of the same length, and would not to a part of it."""
-    noise = getattr(getattr(likelihood, "noise_covar", None), "__dict__", {}).get("noise")
-    if noise is None or "noise" in batch.keywords or noise.size(-1) != batch.rows:
-        return batch
-    return dataclasses.replace(batch, keywords=batch.keywords | {"noise": noise})
-
-
 def _loss_of(mll: Any, batch: Batch) -> Tensor:
     output = mll.model(*batch.inputs)
-    terms = mll(output, aligned_targets(batch.targets, output, mll.likelihood), *batch.arguments, **batch.keywords)
+    targets = aligned_targets(batch.targets, output, mll.likelihood)
+    with noise_applied(batch, mll.likelihood) as keywords:
+        terms = mll(output, targets, *batch.arguments, **keywords)
     if isinstance(terms, tuple):  # combine_terms=False
         likelihood, divergence, prior, *added = terms
         return divergence + sum(added) - likelihood - prior
@@ -143,11 +144,31 @@ def _mixes_rows(module: Any) -> bool:
 
 
 def _footprint_of(mll: Any) -> Footprint:
-    layers, in_q = [], 0
+    layers, in_q, kernel_entry = [], 0, 0.0
     for strategy in mll.modules():
         q = strategy._modules.get("_variational_distribution")
         if isinstance(q, _VariationalDistribution) and not isinstance(strategy, NNVariationalStrategy):
             layers.append((q.num_inducing_points, q.batch_shape.numel()))
+            kernel_entry = max(kernel_entry, _kernel_entry_of(strategy) / q.batch_shape.numel())
             in_q += sum(parameter.numel() for parameter in q.parameters())
     others = sum(parameter.numel() for parameter in mll.parameters()) - in_q
-    return Footprint(tuple(layers), others, dtype_of(mll).itemsize, device_of(mll).type == "cpu")
+    return Footprint(tuple(layers), others, dtype_of(mll).itemsize, device_of(mll).type == "cpu", kernel_entry)
+
+
+@torch.no_grad()
+def _kernel_entry_of(strategy: Any) -> float:
+    """Tried out on the inducing points, which are all the inputs that are known before the loader is read."""
+    points = getattr(strategy, "inducing_points", None)
+    if type(strategy) not in (VariationalStrategy, UnwhitenedVariationalStrategy) or points is None:
+        return 0.0
+    twin = scratch_copy(strategy.model)
+
+    def covariance(count: int) -> Tensor:
+        chosen = torch.arange(count, device=points.device) % points.size(-2)
+        return twin.forward(points[..., chosen, :]).lazy_covariance_matrix.to_dense()
+
+    try:
+        with preserved_random_state(points.device), use_keops(False):
+            return growth_of(covariance, 8).quadratic
+    except TypeError:  # Its forward takes further arguments.
+        return 0.0

@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass, replace
 
 from safefit._memory.errors import MemoryBudgetError
+from safefit._memory.host import POOLED_BELOW
 from safefit._memory.sizes import MIB
 
-# Counts of live arrays, measured: in the model's dtype, and in the float64 in which GPyTorch factorises.
-_SQUARE_COPIES, _SQUARE_FLOAT64_COPIES = 14, 4
-_CROSS_COPIES, _CROSS_FLOAT64_COPIES = 9, 2
+# Counts of live arrays besides the kernel's, measured: in the model's dtype, and in the float64 of factorisations.
+_COPIES, _SQUARE_FLOAT64_COPIES, _CROSS_FLOAT64_COPIES = 6, 6, 1
+_FEWEST_KERNEL_COPIES = 4
 # A parameter has its gradient, an optimiser's two moments, and the copies that a failed step or fit goes back to.
 _PARAMETER_COPIES = 5
-# glibc keeps freed arrays below this size for reuse, in holes that later ones do not always fit.
-_POOLED_BELOW, _POOLED_SLACK, _HOST_SLACK = 32 * MIB, 1.6, 3 * MIB
+_POOLED_SLACK, _HOST_SLACK = 1.5, 3 * MIB
 FEWEST_ROWS = 8
 
 
@@ -23,6 +23,7 @@ class Footprint:
     Attributes:
         layers: For each set of inducing points, their number and how many latent functions use them.
         other_parameters: How many numbers are optimised besides q(u).
+        kernel_entry: Bytes that the kernel allocates for each entry of one matrix.
         measured_row: Bytes that a trial run allocated for each row, which covers networks and sampling.
     """
 
@@ -30,6 +31,7 @@ class Footprint:
     other_parameters: int
     itemsize: int
     on_host: bool
+    kernel_entry: float = 0.0
     measured_row: float = 0.0
 
     @property
@@ -37,12 +39,14 @@ class Footprint:
         return max((points for points, _ in self.layers), default=0)
 
     def bytes_for(self, rows: int) -> int:
-        square = _SQUARE_COPIES * self.itemsize + _SQUARE_FLOAT64_COPIES * 8
-        cross = _CROSS_COPIES * self.itemsize + _CROSS_FLOAT64_COPIES * 8
-        fixed = sum(self._held(functions * points**2, square) for points, functions in self.layers)
-        by_formula = sum(self._held(functions * points * rows, cross) for points, functions in self.layers)
+        own_dtype = _COPIES * self.itemsize + max(self.kernel_entry, _FEWEST_KERNEL_COPIES * self.itemsize)
+        square, cross = own_dtype + _SQUARE_FLOAT64_COPIES * 8, own_dtype + _CROSS_FLOAT64_COPIES * 8
+        squares = [functions * points**2 for points, functions in self.layers]
+        fixed = sum(size * square * self._slack(size * self.itemsize < POOLED_BELOW) for size in squares)
+        by_formula = sum(functions * points * rows * cross for points, functions in self.layers)
         others = _PARAMETER_COPIES * self.other_parameters * self.itemsize + _HOST_SLACK * self.on_host
-        return int(fixed + max(by_formula, self.measured_row * rows, 64 * self.itemsize * rows) + others)
+        for_rows = max(by_formula, self.measured_row * rows, 64 * self.itemsize * rows)
+        return int(fixed + for_rows * self._slack(pooled=True) + others)
 
     def rows_within(self, budget: int) -> int:
         """The most rows that fit. Raises MemoryBudgetError if the inducing matrices alone do not."""
@@ -64,7 +68,5 @@ class Footprint:
         layers = tuple((min(points, count), functions) for points, functions in self.layers)
         return replace(self, layers=layers, measured_row=self.measured_row * count / self.inducing)
 
-    def _held(self, entries: int, bytes_an_entry: int) -> float:
-        return entries * bytes_an_entry + self.on_host * (_POOLED_SLACK - 1) * bytes_an_entry * min(
-            entries, _POOLED_BELOW // self.itemsize // 2
-        )
+    def _slack(self, pooled: bool) -> float:
+        return _POOLED_SLACK if self.on_host and pooled else 1.0

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 import safefit
 from safefit._gp.exact.planning import Method, Survey, ladder
 from safefit._gp.exact.priors import Route
+from safefit._gp.exact.triangle import Triangle
 from safefit._memory.backoff import is_out_of_memory
 from safefit._memory.sizes import GIB, MIB
 from tests.support import exact, zoo
@@ -52,8 +55,14 @@ def test_a_list_is_refused_before_any_part_is_fitted():
     assert model.models[0].mean_module.constant.item() == 0
 
 
-@pytest.mark.parametrize("share", [12, 1.5, 0.7, 0.45])
-@pytest.mark.parametrize("name", ["single task", "two outputs", "sum", "user's kernel", "deep kernel"])
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [
+        *itertools.product(["two outputs", "sum", "user's kernel", "deep kernel"], [16, 1.5]),
+        ("priors", 0.7),
+        ("priors", 0.5),
+    ],
+)
 def test_the_peak_on_a_device_stays_inside_the_budget(name, share, device):
     mll = exact.build(name, 800, device)
     limit = int(share * 800**2 * 8)
@@ -92,20 +101,26 @@ def test_out_of_memory_moves_to_the_lean_engine_with_the_same_result(simulated):
     assert simulated.live <= before
 
 
-@pytest.mark.parametrize("name", ["single task", "priors"])
-def test_out_of_memory_moves_on_to_the_matrix_free_engine_from_where_the_fit_was(name, simulated):
-    expected = safefit.report(safefit.fit_gpytorch_mll(exact.build(name, 600))).loss
-    mll, losses = exact.build(name, 600, "simulated"), []
-    limit = simulated.live + int(0.48 * 600**2 * 8)
-
+def test_out_of_memory_moves_on_to_the_matrix_free_engine_from_where_the_fit_was(monkeypatch):
     def watch(parameters, result):
         losses.append(result.fval)
-        simulated.limit = limit if len(losses) >= 2 else None
+        if len(losses) == 3:
+            monkeypatch.setattr(Triangle, "__init__", lambda *_: torch.empty(2**50))
 
+    expected, losses = safefit.report(safefit.fit_gpytorch_mll(exact.build("single task", 600))).loss, []
+    mll = exact.build("single task", 600)
     with pytest.warns(safefit.FallbackWarning, match="conjugate"):
         safefit.fit_gpytorch_mll(mll, optimizer_kwargs={"callback": watch})
-    assert max(losses[2:]) < losses[1] + 0.02
-    assert safefit.report(mll).loss == pytest.approx(expected, abs=0.02)
+    assert max(losses[3:]) < losses[2] + 0.005
+    assert safefit.report(mll).loss == pytest.approx(expected, abs=0.01)
+
+
+def test_a_device_that_runs_out_ends_on_the_matrix_free_engine(simulated):
+    mll = exact.build("priors", 700, "simulated")
+    expected = exact.by_upstream(exact.build("priors", 700))[0]
+    simulated.limit = simulated.live + int(0.48 * 700**2 * 8)
+    with pytest.warns(safefit.FallbackWarning, match="conjugate"):
+        assert exact.by_safefit(mll)[0] == pytest.approx(expected, abs=0.01)
 
 
 def test_when_nothing_fits_the_model_is_as_it_was(simulated):

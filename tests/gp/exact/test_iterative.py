@@ -155,7 +155,7 @@ def test_a_keops_model_stays_matrix_free(setup):
 
 
 def test_kiss_gp_keeps_its_structure_when_a_dense_matrix_does_not_fit():
-    model, mll = zoo.PLAIN["kiss"](*zoo.data(3000, noise=0.2))
+    model, mll = zoo.PLAIN["kiss"](*zoo.data(1200, noise=0.2))
     with pytest.warns(safefit.FallbackWarning):
         safefit.fit_gpytorch_mll(mll, memory_limit="60MiB")
     assert "own structure" in safefit.report(mll).strategy

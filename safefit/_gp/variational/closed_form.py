@@ -1,0 +1,187 @@
+"""The default fit of a sparse Gaussian regression: L-BFGS on the collapsed bound, then q(u) in closed form."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sized
+
+import torch
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from linear_operator.utils.errors import NanError, NotPSDError
+from torch import Tensor
+
+from safefit._gp.batches import Batch
+from safefit._gp.coordinates import Coordinates
+from safefit._gp.lbfgs import scaled_minimize
+from safefit._gp.models import bounds_of, trainable
+from safefit._gp.variational.collapsed import Data, Optimum, backward_bound, best_q, prior_loss
+from safefit._gp.variational.noise import with_stored_noise
+from safefit._gp.variational.objective import VariationalObjective
+from safefit._gp.variational.sampling import fair_sample, regrouped
+from safefit._gp.variational.schedule import Schedule, Work, stage_sizes
+from safefit._gp.variational.sparse import SparseGP
+from safefit._memory.sizes import MIB
+from safefit._tensors.results import OptimizationStatus
+
+_LARGEST_SAMPLE, _LARGEST_SAMPLE_BYTES = 65_536, 64 * MIB
+_CHUNK_ENTRIES = 2**19
+# Of more inducing points than this, the first stage uses a part. It then knows whether the rest are worth moving.
+_MOST_INDUCING_AT_FIRST = 512
+_NEGLIGIBLE_SLACK = 1e-3
+_CLEARLY_BETTER = 1e-3
+_INDUCING_SCALE = 3.0
+
+
+class ClosedFormFit:
+    def __init__(self, gp: SparseGP, objective: VariationalObjective) -> None:
+        self._gp, self._objective, self._run = gp, objective, objective.run
+        in_q = {id(parameter) for parameter in gp.q.parameters()}
+        self._parameters = {name: p for name, p in trainable(gp.mll).items() if id(p) not in in_q}
+        self._points = gp.strategy.inducing_points
+        self._inducing = self._used = self._points.size(-2)
+        self._slack = math.inf
+        self._sample, self._total = fair_sample(self._epoch(), self._sample_size)
+        self._spread = float(self._sample.targets.double().std().nan_to_num(1.0)) or 1.0
+
+    @torch.no_grad()
+    def applies(self) -> bool:
+        return self._gp.describes(self._sample)
+
+    def run(self) -> tuple[OptimizationStatus, str]:
+        sizes = stage_sizes(self._inducing, self._sample.rows, self._total)
+        try:
+            most_rows = self._optimise(sizes) if self._parameters else 0
+            self._set_q(self._data(self._total))
+        except KeyboardInterrupt:
+            self._set_q(self._data(sizes[0]))  # The q(u) from before means nothing beside the new hyperparameters.
+            raise
+        if not math.isfinite(self._run.loss or 0):
+            raise NanError("The loss is not finite.")
+        searched = f"more steps on {most_rows:,} rows would not pay" if most_rows else "nothing else is to be fitted"
+        return OptimizationStatus.SUCCESS, f"q(u) is optimal for all {self._total:,} rows, and {searched}"
+
+    def _optimise(self, sizes: list[int]) -> int:
+        """Returns the most rows that a stage used."""
+        stages = [(size, self._inducing) for size in sizes]
+        if self._inducing > _MOST_INDUCING_AT_FIRST:
+            stages.insert(0, (sizes[0], _MOST_INDUCING_AT_FIRST))
+        work = Work(self._inducing, self._gp.q.batch_shape.numel(), self._points.element_size())
+        schedule, rows_so_far, self._used = Schedule(), 0, stages[0][1]
+        self._choose_start(self._data(sizes[0]))
+        for index, (rows, inducing) in enumerate(stages):
+            if self._slack < _NEGLIGIBLE_SLACK:
+                inducing = self._used
+            gain = self._likely_gain(rows_so_far, rows, inducing)
+            if schedule.begin(work.evaluation(rows, inducing), len(stages) - index, gain):
+                rows_so_far, self._used = rows, inducing
+                self._run_stage(self._data(rows), schedule)
+        return rows_so_far
+
+    def _likely_gain(self, rows_so_far: int, rows: int, inducing: int) -> float:
+        """A fit of p numbers to n rows falls short of the best by about p / 2n nats a row."""
+        if not rows_so_far:
+            return math.inf
+        if inducing > self._used:
+            return self._slack
+        counts = {id(parameter): parameter.numel() for parameter in self._parameters.values()}
+        shortfall = (1 / rows_so_far - 1 / rows) / 2
+        of_points = min(self._slack, counts.pop(id(self._points), 0) * shortfall)
+        return of_points + sum(counts.values()) * shortfall
+
+    def _run_stage(self, data: Data, schedule: Schedule) -> None:
+        lowest = math.inf
+
+        def closure() -> tuple[Tensor, list[Tensor | None]]:
+            nonlocal lowest
+            loss, slack = self._objective.guarded(lambda: self._backward(data))
+            schedule.record(value := loss.item())
+            self._run.advance(value)
+            if value < lowest:
+                lowest, self._slack = value, slack
+            return loss, []
+
+        coordinates = Coordinates(self._gp.mll, self._parameters, self._spread, _INDUCING_SCALE)
+        options = {"maxls": 6, "maxcor": 20, "ftol": 1e-9}
+        scaled_minimize(closure, coordinates, bounds_of(self._gp.mll), options=options, stop=schedule.is_over)
+
+    def _backward(self, data: Data) -> tuple[Tensor, float]:
+        loss, slack = backward_bound(self._gp, self._used_points, data)
+        # The bound is computed in float64, but the model will predict in its own dtype. There, a signal variance far
+        # above the data's makes rounding errors that are larger than the jitter, so the search is kept from it.
+        rounding = 4 * torch.finfo(self._points.dtype).eps * math.sqrt(self._inducing)
+        highest = max(self._gp.strategy.jitter_val / rounding, 2 * self._spread**2)
+        variance = self._gp.strategy.model.forward(self._points[..., :8, :]).lazy_covariance_matrix.diagonal()
+        penalty = 0.1 * (variance.mean(-1) / highest).log().relu().square().sum()
+        if penalty.requires_grad and bool(penalty > 0):
+            penalty.backward()
+        return loss + penalty.detach(), slack
+
+    def _used_points(self) -> Tensor:
+        if self._used == self._inducing:
+            return self._points
+        return self._points[..., torch.arange(self._used, device=self._points.device) * self._inducing // self._used, :]
+
+    @torch.no_grad()
+    def _choose_start(self, data: Data) -> None:
+        """Inducing points that are repeated, or all from one corner of sorted data, are a trap for a local search."""
+        points, x = self._points, self._sample.inputs[0]
+        untrained = not bool(self._gp.strategy.variational_params_initialized)
+        if not (points.requires_grad and untrained and self._sample.rows >= self._inducing and x.dim() <= points.dim()):
+            return
+        given, given_loss = points.clone(), self._loss_at_start(data)
+        points.copy_(x[..., -self._inducing :, :])
+        if not self._loss_at_start(data) < given_loss - _CLEARLY_BETTER:
+            points.copy_(given)
+
+    def _loss_at_start(self, data: Data) -> float:
+        with contextlib.suppress(NotPSDError):
+            return float(self._objective.guarded(lambda: self._best_q(self._used_points(), data, False)).loss)
+        return math.inf
+
+    @torch.no_grad()
+    def _best_q(self, points: Tensor, data: Data, as_model: bool) -> Optimum:
+        factor = psd_safe_cholesky(self._gp.inducing_covariance(points, as_model))
+        return best_q(self._gp, factor, (self._gp.rows(points, batch) for batch in data.chunks()), data.population)
+
+    def _set_q(self, data: Data) -> None:
+        @torch.no_grad()
+        def solve() -> float:
+            best = self._best_q(self._points, data, as_model=True)
+            root = best.covariance_root()
+            self._gp.q.variational_mean.copy_(best.mean)
+            self._gp.q.chol_variational_covar.copy_(root)
+            self._gp.strategy.variational_params_initialized.fill_(1)
+            return float(best.loss + prior_loss(self._gp, data.population))
+
+        self._run.advance(self._objective.guarded(solve))
+
+    def _data(self, rows: int) -> Data:
+        """A part of the sample stands for as much of `num_data` as it is of the loader's rows."""
+
+        def chunks() -> Iterator[Batch]:
+            whole = [self._sample.take(slice(0, rows))] if rows <= self._sample.rows else self._epoch()
+            for batch in regrouped(whole, self._chunk_rows):
+                for part in self._objective.parts_of(batch, self._chunk_rows()):
+                    self._run.show_progress()
+                    yield part
+
+        return Data(chunks, self._gp.mll.num_data * rows / self._total)
+
+    def _chunk_rows(self) -> int:
+        return max(1, min(self._objective.most_rows // 2, max(1024, min(8192, _CHUNK_ENTRIES // self._used))))
+
+    def _epoch(self) -> Iterable[Batch]:
+        batches, mll, rows = self._objective.batches, self._gp.mll, 0
+        assert batches is not None
+        # A stream may never end. One with a known length does, whatever num_data says.
+        most = math.inf if isinstance(getattr(batches.loader, "dataset", batches.loader), Sized) else 3 * mll.num_data
+        for batch in batches.epoch():
+            yield with_stored_noise(batch, mll.likelihood)
+            if (rows := rows + batch.rows) >= max(most, _LARGEST_SAMPLE):
+                return
+
+    def _sample_size(self, batch: Batch) -> int:
+        """While it is drawn, the sample is held about four times over."""
+        objective = self._objective
+        spare = objective.budget - objective.footprint.bytes_for(min(objective.most_rows // 2, 8192))
+        row = 16 + sum(tensor.nbytes for tensor in batch.tensors()) // batch.rows
+        return max(256, min(_LARGEST_SAMPLE, min(_LARGEST_SAMPLE_BYTES, spare // 4) // row))

@@ -1,0 +1,136 @@
+"""Titsias's collapsed bound: the ELBO at the best q(u), streamed over any number of rows.
+
+With L Lᵀ the inducing covariance, A = L⁻¹ K(u, f), Λ the noise precisions times the weight of a row and r the
+residuals, the best whitened q(u) has precision B = I + A Λ Aᵀ and mean B⁻¹ A Λ r. One pass over the rows finds it.
+The bound's gradient is the ELBO's with q(u) held there, which takes a second pass.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+from safefit._gp.batches import Batch
+from safefit._gp.exact.tiles import spans
+from safefit._gp.variational.sparse import Rows, SparseGP
+from safefit._tensors.descent import backward_where_needed
+
+_PANELS = 4
+
+
+class Data(NamedTuple):
+    """Rows that can be read again and again, and that stand for `population` rows."""
+
+    chunks: Callable[[], Iterable[Batch]]
+    population: float
+
+
+class Optimum(NamedTuple):
+    """The best q(u), and what it achieves.
+
+    Attributes:
+        reversed_root: The Cholesky factor of B with its rows and columns in reverse order.
+        loss: Minus the ELBO a row, without priors, summed over the latent functions.
+        slack: The part of `loss` that better inducing points could at most remove.
+        weight: Of one row against the KL term.
+    """
+
+    mean: Tensor
+    reversed_root: Tensor
+    loss: Tensor
+    slack: float
+    weight: float
+    rows: int
+
+    def covariance_root(self) -> Tensor:
+        """The lower Cholesky factor of B⁻¹."""
+        identity = torch.eye(self.mean.size(-1), dtype=self.mean.dtype, device=self.mean.device)
+        return torch.linalg.solve_triangular(self.reversed_root.mT, identity, upper=True).flip(-1, -2)
+
+
+@torch.no_grad()
+def best_q(gp: SparseGP, factor: Tensor, parts: Iterable[Rows], population: float) -> Optimum:
+    shape, count, jitter = gp.q.batch_shape, factor.size(-1), gp.strategy.jitter_val
+    gram, pull = factor.new_zeros(*shape, count, count), factor.new_zeros(*shape, count, 1)
+    fit, prior_variance, rows = factor.new_zeros(()), factor.new_zeros(()), 0
+    for part in parts:
+        scales = part.noise.rsqrt()
+        # Whitening before the outer product keeps its rounding error below the identity that it is added to.
+        whitened = torch.linalg.solve_triangular(factor, part.cross, upper=False) * scales.unsqueeze(-2)
+        for panel in spans(0, count, max(64, count // _PANELS)):
+            gram[..., : panel.stop, panel] += whitened[..., : panel.stop, :] @ whitened[..., panel, :].mT
+        pull += whitened @ (part.residual * scales).unsqueeze(-1)
+        fit += ((part.residual.square() + jitter) / part.noise + (2 * math.pi * part.noise).log()).sum()
+        prior_variance += ((part.variance - jitter) / part.noise).sum()
+        rows += part.residual.size(-1)
+        del part, whitened
+    weight = population / (gp.mll.beta * rows)
+    slack = prior_variance - gram.diagonal(dim1=-1, dim2=-2).sum()
+    gram.mul_(weight).diagonal(dim1=-1, dim2=-2).add_(1)
+    gram = gram.flip(-1, -2)  # The upper triangle, which is the one that was filled, becomes the lower.
+    root = psd_safe_cholesky(gram)
+    del gram
+    half_solved = torch.linalg.solve_triangular(root, weight * pull.flip(-2), upper=False)
+    mean = torch.linalg.solve_triangular(root.mT, half_solved, upper=True).flip(-2).squeeze(-1)
+    complexity = 2 * root.diagonal(dim1=-1, dim2=-2).log().sum() - half_solved.square().sum()
+    loss = (fit + slack + complexity / weight) / (2 * rows)
+    return Optimum(mean, root, loss, float(slack) / (2 * rows), weight, rows)
+
+
+def backward_bound(gp: SparseGP, points: Callable[[], Tensor], data: Data) -> tuple[Tensor, float]:
+    """The loss as the MLL would give it at the best q(u), and its slack. Gradients are added to `.grad`."""
+    covariance = gp.inducing_covariance(points())
+    factor = psd_safe_cholesky(covariance.detach())
+    with torch.no_grad():
+        best = best_q(gp, factor, (gp.rows(points(), batch) for batch in data.chunks()), data.population)
+        coefficients, shrinkage, covariance_gradient = _in_kernel_basis(best, factor)
+    del factor
+    if covariance.requires_grad:
+        covariance.backward(covariance_gradient.sum_to_size(covariance.shape))
+    del covariance, covariance_gradient
+    for batch in data.chunks():
+        _backward_rows(gp.rows(points(), batch), coefficients, shrinkage, 1 / best.rows)
+    prior = prior_loss(gp, data.population)
+    if prior.requires_grad:
+        prior.backward()
+    return best.loss + prior.detach(), best.slack
+
+
+def prior_loss(gp: SparseGP, population: float) -> Tensor:
+    """GPyTorch adds every prior to each model of a batch."""
+    terms = [prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in gp.mll.named_priors()]
+    models = gp.q.batch_shape[: -1 if gp.multitask else None].numel()
+    return -sum(terms, gp.q.variational_mean.new_zeros(())) * models / population
+
+
+def _in_kernel_basis(best: Optimum, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With k = K(u, x), q(f(x)) has the mean kᵀ`coefficients` and the prior's variance less kᵀ`shrinkage` k."""
+
+    def unwhitened(matrix: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(factor.mT, matrix, upper=True)
+        return torch.linalg.solve_triangular(factor, half, upper=False, left=False)
+
+    coefficients = torch.linalg.solve_triangular(factor.mT, best.mean.unsqueeze(-1), upper=True)
+    explained = torch.cholesky_inverse(best.reversed_root).flip(-1, -2).neg_()
+    explained.diagonal(dim1=-1, dim2=-2).add_(1)  # I − B⁻¹
+    excess = (best.reversed_root @ best.reversed_root.mT).flip(-1, -2).sub_(explained)
+    excess.diagonal(dim1=-1, dim2=-2).sub_(1)  # B − 2I + B⁻¹
+    explained = unwhitened(explained)
+    excess = unwhitened(excess).addcmul_(coefficients, coefficients.mT)
+    return coefficients, explained, excess.div_(2 * best.weight * best.rows)
+
+
+def _backward_rows(part: Rows, coefficients: Tensor, shrinkage: Tensor, scale: float) -> None:
+    with torch.no_grad():
+        shrunk = shrinkage @ part.cross
+        predicted = (coefficients.mT @ part.cross).squeeze(-2)
+        explained = torch.linalg.vecdot(shrunk, part.cross, dim=-2)
+        shrunk.addcmul_(coefficients, (part.residual - predicted).unsqueeze(-2))
+        shrunk.mul_((-scale / part.noise).unsqueeze(-2))
+    squared_error = (part.residual - predicted).square() + part.variance - explained
+    loss = (squared_error / part.noise + part.noise.log()).sum() * (scale / 2)
+    pairs = [(loss, torch.ones_like(loss)), (part.cross, shrunk.sum_to_size(part.cross.shape))]
+    backward_where_needed(pairs)

@@ -1,0 +1,36 @@
+"""Fixed noise, which has to follow its rows through batches and their parts."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from safefit._gp.batches import Batch
+from safefit._gp.models import stored_noise
+
+
+def with_stored_noise(batch: Batch, likelihood: Any) -> Batch:
+    """A likelihood applies its own fixed noise to a batch of the same length, and would not to a part of it."""
+    noise = stored_noise(likelihood)
+    if noise is None or "noise" in batch.keywords or noise.size(-1) != batch.rows:
+        return batch
+    return dataclasses.replace(batch, keywords=batch.keywords | {"noise": noise})
+
+
+@contextlib.contextmanager
+def noise_applied(batch: Batch, likelihood: Any) -> Iterator[dict[str, Tensor]]:
+    """Lend the batch's noise to the likelihood, and give the keywords that are left.
+
+    Passed as a keyword beside `learn_additional_noise`, GPyTorch counts it twice and leaves the learned noise out.
+    """
+    stored, keywords = stored_noise(likelihood), dict(batch.keywords)
+    if stored is None or "noise" not in keywords:
+        yield keywords
+        return
+    likelihood.noise_covar.noise = keywords.pop("noise")
+    try:
+        yield keywords
+    finally:
+        likelihood.noise_covar.noise = stored

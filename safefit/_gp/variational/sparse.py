@@ -1,0 +1,150 @@
+"""A variational GP that is proven to be sparse Gaussian regression, and the matrices that its ELBO is made of."""
+
+from typing import Any, NamedTuple
+
+import gpytorch
+import torch
+from gpytorch import likelihoods, variational
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.mlls import VariationalELBO
+from gpytorch.models import ApproximateGP
+from gpytorch.priors import Prior
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor
+
+from safefit._gp.batches import Batch
+from safefit._gp.exact.priors import lazy_kernel
+from safefit._gp.exact.stationary import Stationary, StationaryTiles, recognise
+from safefit._gp.exact.tiles import Tiling
+from safefit._gp.models import device_of
+from safefit._gp.shapes import aligned_targets
+from safefit._gp.variational.noise import noise_applied
+
+_GAUSSIAN = (
+    likelihoods.GaussianLikelihood,
+    likelihoods.FixedNoiseGaussianLikelihood,
+    likelihoods.MultitaskGaussianLikelihood,
+)
+
+
+class Rows(NamedTuple):
+    """In float64, with the latent functions in front and the rows last. `cross` is inducing points by rows."""
+
+    cross: Tensor
+    residual: Tensor
+    variance: Tensor
+    noise: Tensor
+
+
+class SparseGP:
+    def __init__(self, mll: Any, strategy: Any) -> None:
+        self.mll, self.strategy = mll, strategy
+        self.q = strategy._variational_distribution
+        self.multitask = strategy is not mll.model.variational_strategy
+
+    def inducing_covariance(self, points: Tensor, as_model: bool = False) -> Tensor:
+        """With the strategy's jitter. The model's own float32 rounding is too rough for a line search."""
+        prior = self.strategy.model.forward(points)
+        whole = slice(0, points.size(-2))
+        tuned = None if as_model else _tuned(prior)
+        if tuned is None:
+            return prior.lazy_covariance_matrix.add_jitter(self.strategy.jitter_val).to_dense().double()
+        covariance = _tuned_block(tuned, lazy_kernel(prior).x1, whole, whole)
+        return covariance + self.strategy.jitter_val * torch.eye(whole.stop, dtype=torch.float64, device=points.device)
+
+    def rows(self, points: Tensor, batch: Batch) -> Rows:
+        x, count = batch.inputs[0], points.size(-2)
+        shape = torch.broadcast_shapes(points.shape[:-2], x.shape[:-2])
+        prior = self.strategy.model.forward(torch.cat([points.expand(*shape, -1, -1), x.expand(*shape, -1, -1)], -2))
+        if (tuned := _tuned(prior)) is not None:
+            cross = _tuned_block(tuned, lazy_kernel(prior).x1, slice(0, count), slice(count, count + batch.rows))
+            variance = tuned.variance().unsqueeze(-1)
+        else:
+            covariance = prior.lazy_covariance_matrix
+            cross = covariance[..., :count, count:].to_dense().double()
+            variance = covariance[..., count:, count:].diagonal(dim1=-1, dim2=-2)
+        mean = prior.mean[..., count:].expand(*self.q.batch_shape, -1)
+        targets, noise = self._observations(mean.detach(), batch)
+        variance = (variance.double() + self.strategy.jitter_val).expand_as(mean)
+        return Rows(cross, targets.double() - mean.double(), variance, noise.double().expand_as(mean))
+
+    def describes(self, batch: Batch) -> bool:
+        """Whether the data has the shapes of q(u), and the prior of the inducing points does not depend on it."""
+        points, x = self.strategy.inducing_points[..., :16, :], batch.inputs[0][..., :16, :]
+        alone = self.strategy.model.forward(points)
+        if torch.broadcast_shapes(alone.batch_shape, x.shape[:-2], self.q.batch_shape) != self.q.batch_shape:
+            return False
+        shape = torch.broadcast_shapes(points.shape[:-2], x.shape[:-2])
+        joint = self.strategy.model.forward(torch.cat([points.expand(*shape, -1, -1), x.expand(*shape, -1, -1)], -2))
+        expected, count = alone.lazy_covariance_matrix.to_dense(), points.size(-2)
+        difference = joint.lazy_covariance_matrix.to_dense()[..., :count, :count] - expected
+        return bool(difference.abs().max() <= 1e-2 * expected.abs().max())
+
+    def _observations(self, mean: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        likelihood, seen = self.mll.likelihood, mean.mT if self.multitask else mean
+        kind = MultitaskMultivariateNormal if self.multitask else MultivariateNormal
+        stand_in = kind(seen, DiagLinearOperator(torch.ones_like(mean.flatten(-2) if self.multitask else mean)))
+        targets = aligned_targets(batch.targets, stand_in, likelihood)
+        with noise_applied(batch, likelihood) as keywords:
+            noise = likelihood._shaped_noise_covar(seen.shape, **keywords).diagonal(dim1=-1, dim2=-2)
+        return (targets.mT, noise.unflatten(-1, seen.shape[-2:]).mT) if self.multitask else (targets, noise)
+
+
+def as_sparse_gp(mll: Any) -> SparseGP | None:
+    """None unless the optimal q(u) has the closed form, and nothing in the model is better left to Adam."""
+    model, strategy = mll.model, getattr(mll.model, "variational_strategy", None)
+    multitask = type(strategy) is variational.IndependentMultitaskVariationalStrategy and strategy.task_dim == -1
+    strategy = model.variational_strategy.base_variational_strategy if multitask else strategy
+    if type(strategy) is not variational.VariationalStrategy or strategy.model is not model:
+        return None
+    q = strategy._variational_distribution
+    qualifies = (
+        type(mll) is VariationalELBO
+        and mll.beta > 0
+        and type(model).__call__ is ApproximateGP.__call__
+        and type(mll.likelihood) in _GAUSSIAN
+        and multitask == (type(mll.likelihood) is likelihoods.MultitaskGaussianLikelihood)
+        and (not multitask or q.batch_shape[-1:] == (model.variational_strategy.num_tasks,))
+        and type(q) is variational.CholeskyVariationalDistribution
+        and all(parameter.requires_grad for parameter in q.parameters())
+        and not q._priors
+        and bool(strategy.updated_strategy)
+        and not any(_is_network(module) or getattr(module, "_added_loss_terms", None) for module in mll.modules())
+        and gpytorch.settings.observation_nan_policy.value() == "ignore"
+        and device_of(mll).type != "mps"  # It has no float64.
+    )
+    return SparseGP(mll, strategy) if qualifies else None
+
+
+def _is_network(module: Any) -> bool:
+    if isinstance(module, gpytorch.Module | gpytorch.constraints.Interval | Prior):
+        return False
+    return bool(module._parameters or module._buffers) or "Dropout" in type(module).__name__
+
+
+def _tuned(prior: Any) -> Stationary | None:
+    lazy = lazy_kernel(prior)
+    return None if lazy is None or lazy.params else recognise(lazy.kernel)
+
+
+def _tuned_block(kernel: Stationary, features: Tensor, rows: slice, columns: slice) -> Tensor:
+    scaled, variance = kernel.scaled(features.double()), kernel.variance().double()
+    shape = torch.broadcast_shapes(scaled.shape[:-2], variance.shape)
+    members = scaled.expand(*shape, -1, -1).reshape(-1, *scaled.shape[-2:]), variance.expand(shape).reshape(-1)
+    blocks = [_TunedBlock.apply(z, v, kernel.smoothness, rows, columns) for z, v in zip(*members, strict=True)]
+    return (blocks[0] if len(blocks) == 1 else torch.cat(blocks)).view(*shape, *blocks[0].shape[1:])
+
+
+class _TunedBlock(torch.autograd.Function):
+    """One tuned tile, as a step of autograd that saves nothing of the tile's size."""
+
+    @staticmethod
+    def forward(ctx: Any, scaled: Tensor, variance: Tensor, smoothness: float, rows: slice, columns: slice) -> Tensor:
+        ctx.tiles = StationaryTiles(smoothness, scaled.detach(), variance.detach(), Tiling(0, 0))
+        ctx.where = rows, columns
+        return ctx.tiles.block(rows, columns)
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> Any:
+        ctx.tiles.add_gradient(*ctx.where, weights.contiguous())
+        return *(gradient for _, gradient in ctx.tiles.pending_gradients()), None, None, None
