@@ -1,6 +1,5 @@
 """What safefit's checks and release cost where there is nothing to win."""
 
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +12,8 @@ def rows() -> Rows:
         ("SingleTaskGP on 30 rows, in a loop", _gp, "botorch"),
         ("20 trees on 5,000 rows, in a loop", _trees, "xgboost"),
     ):
-        pairs = [(fresh(function, upstream), fresh(function, "safefit")) for _ in range(3)]
-        theirs, ours = map(statistics.median, zip(*pairs, strict=True))
+        pairs = [(fresh(function, upstream), fresh(function, "safefit")) for _ in range(4)]
+        theirs, ours = map(min, zip(*pairs, strict=True))
         yield job, f"{theirs * 1000:.1f} ms", f"{ours * 1000:.1f} ms ({ours / theirs:.2f} times)"
 
 

@@ -92,7 +92,8 @@ class SparseGP:
 
 def as_sparse_gp(mll: Any) -> SparseGP | None:
     """None unless the optimal q(u) has the closed form, and nothing in the model is better left to Adam."""
-    model, strategy = mll.model, getattr(mll.model, "variational_strategy", None)
+    model = mll.model
+    strategy: Any = getattr(model, "variational_strategy", None)
     multitask = type(strategy) is variational.IndependentMultitaskVariationalStrategy and strategy.task_dim == -1
     strategy = model.variational_strategy.base_variational_strategy if multitask else strategy
     if type(strategy) is not variational.VariationalStrategy or strategy.model is not model:

@@ -55,14 +55,10 @@ def test_a_list_is_refused_before_any_part_is_fitted():
     assert model.models[0].mean_module.constant.item() == 0
 
 
-@pytest.mark.parametrize(
-    ("name", "share"),
-    [
-        *itertools.product(["two outputs", "sum", "user's kernel", "deep kernel"], [16, 1.5]),
-        ("priors", 0.7),
-        ("priors", 0.5),
-    ],
-)
+GENERAL = itertools.product(["two outputs", "sum", "user's kernel", "deep kernel"], [16, 1.5])
+
+
+@pytest.mark.parametrize(("name", "share"), [*GENERAL, ("priors", 0.7), ("priors", 0.5)])
 def test_the_peak_on_a_device_stays_inside_the_budget(name, share, device):
     mll = exact.build(name, 800, device)
     limit = int(share * 800**2 * 8)

@@ -97,7 +97,7 @@ def test_it_beats_hundreds_of_adam_steps(name):
 def test_on_a_device_inside_a_budget(device, monkeypatch):
     monkeypatch.setattr(schedule, "_ALLOWANCE", 12)
     X, Y = zoo.data(3000)
-    model, mll = zoo.plain_variational(X.to(device), Y, inducing=32)
+    _, mll = zoo.plain_variational(X.to(device), Y, inducing=32)
     fitted = safefit.fit_gpytorch_mll(mll, data_loader=DataLoader(TensorDataset(X, Y), 500), memory_limit="1MiB")
     assert safefit.report(fitted).peak_bytes <= 2**20
     assert_q_is_optimal(elbo_gradients(fitted, X, Y[:, 0])[1], 1e-6)
@@ -105,13 +105,8 @@ def test_on_a_device_inside_a_budget(device, monkeypatch):
 
 def test_frozen_parameters_and_constraints_are_honoured():
     X, Y = zoo.data(N)
-    model, mll = zoo.plain_variational(
-        X,
-        Y,
-        likelihood=likelihoods.GaussianLikelihood(
-            noise_constraint=gpytorch.constraints.GreaterThan(0.5, None, initial_value=1.0)
-        ),
-    )
+    bound = gpytorch.constraints.GreaterThan(0.5, transform=None, initial_value=1.0)
+    model, mll = zoo.plain_variational(X, Y, likelihood=likelihoods.GaussianLikelihood(noise_constraint=bound))
     model.variational_strategy.inducing_points.requires_grad_(False)
     model.covar_module.raw_outputscale.requires_grad_(False)
     safefit.fit_gpytorch_mll(mll, data_loader=[(X, Y)])
@@ -127,7 +122,7 @@ def test_sorted_float32_data_with_repeated_inducing_points(build, monkeypatch):
     X = torch.linspace(0, 1, 12_000).unsqueeze(-1)
     truth = torch.sin(12 * X) + 3 * X
     Y = truth + 0.1 * torch.randn_like(X)
-    model, mll = build(X[:8].repeat(4, 1), Y[:32], inducing=32)
+    _, mll = build(X[:8].repeat(4, 1), Y[:32], inducing=32)
     mll.num_data = len(X)
     safefit.fit_gpytorch_mll(mll, data_loader=DataLoader(TensorDataset(X, Y), batch_size=512))
     assert (mll.model(X).mean - truth[:, 0]).square().mean().sqrt() < 0.01

@@ -32,7 +32,7 @@ class Deep(zoo.Variational):
 def problem(name, device="cpu"):
     torch.manual_seed(0)
     X, Y = zoo.data(N, outputs=2, noise=0.1)
-    y, likelihood, objective, extras = Y[:, 0], likelihoods.GaussianLikelihood(), VariationalELBO, []
+    y, likelihood, objective = Y[:, 0], likelihoods.GaussianLikelihood(), VariationalELBO
     model = zoo.Variational(X[:12])
     match name:
         case "bernoulli":
@@ -55,17 +55,17 @@ def problem(name, device="cpu"):
             y, likelihood = Y, likelihoods.MultitaskGaussianLikelihood(2)
             model, objective = zoo.Variational(X[:12], tasks=2), PredictiveLogLikelihood
         case "stored noise":
-            likelihood = likelihoods.FixedNoiseGaussianLikelihood(0.1 + X[:, 0])
+            likelihood = likelihoods.FixedNoiseGaussianLikelihood(0.1 + X[:, 0], learn_additional_noise=True)
         case "prior":
             likelihood = likelihoods.GaussianLikelihood(noise_prior=gpytorch.priors.GammaPrior(30.0, 2.0))
-    return objective(likelihood, model, N).double().to(device), (X, y, *extras)
+    return objective(likelihood, model, N).double().to(device), (X, y)
 
 
 @pytest.mark.parametrize(
     "name", ["bernoulli", "student", "poisson", "predictive", "deep", "mean field", "natural", "unwhitened", "tasks"]
 )
 def test_the_default_beats_adam_with_as_many_steps(name):
-    (mll, (X, y)), (by_adam, _) = problem(name), problem(name)
+    (mll, (X, y)), (by_adam, _) = problem(name), problem("cholesky" if name == "natural" else name)
     loader = DataLoader(TensorDataset(X, y), batch_size=200, shuffle=True)
     start = mll(mll.model(X), y).item()
     safefit.fit_gpytorch_mll(mll, data_loader=loader, optimizer_kwargs={"step_limit": 120})
