@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-NAMES = ("leaks", "small_fits", "exact", "matrix_free", "exact_budgets", "variational")
+NAMES = ("leaks", "small_fits", "exact", "matrix_free", "exact_budgets", "variational", "prediction", "loops")
 
 
 def main() -> None:

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from safefit._boosting.estimators import XGBClassifier, XGBRanker, XGBRegressor, XGBRFClassifier, XGBRFRegressor
+    from safefit._gp.acquisition import optimize_acqf
     from safefit._gp.fit import fit_gpytorch_mll
     from safefit._gp.steps import train_steps
     from safefit._memory.errors import FallbackWarning, MemoryBudgetError
     from safefit._memory.report import report
     from safefit._models import release, to_cpu
     from safefit._planning import plan
+    from safefit._prediction import predict
     from safefit._scope import scope
     from safefit._tensors.minimize import torch_minimize
 
@@ -28,7 +30,9 @@ __all__ = [
     "XGBRanker",
     "XGBRegressor",
     "fit_gpytorch_mll",
+    "optimize_acqf",
     "plan",
+    "predict",
     "release",
     "report",
     "scope",
@@ -46,7 +50,9 @@ _HOMES = {
     "XGBRanker": "_boosting.estimators",
     "XGBRegressor": "_boosting.estimators",
     "fit_gpytorch_mll": "_gp.fit",
+    "optimize_acqf": "_gp.acquisition",
     "plan": "_planning",
+    "predict": "_prediction",
     "release": "_models",
     "report": "_memory.report",
     "scope": "_scope",

@@ -79,7 +79,7 @@ def started_accelerators() -> list[Pool]:
     return accelerator.started_accelerators()
 
 
-def _loaded_classes(*names: str) -> tuple[type, ...]:
+def loaded_classes(*names: str) -> tuple[type, ...]:
     """An object cannot be an instance of a class whose module was never imported."""
     homes = (name.rpartition(".") for name in names)
     return tuple(getattr(sys.modules[module], name) for module, _, name in homes if module in sys.modules)
@@ -87,7 +87,7 @@ def _loaded_classes(*names: str) -> tuple[type, ...]:
 
 class _FindModels(Rule):
     def __init__(self) -> None:
-        self._kinds = _loaded_classes("torch.nn.Module", "xgboost.Booster", "xgboost.XGBModel")
+        self._kinds = loaded_classes("torch.nn.Module", "xgboost.Booster", "xgboost.XGBModel")
         self.found = False
 
     def replaces(self, item: object) -> bool:
@@ -100,7 +100,7 @@ def _require_model(item: object, function: str) -> None:
     if isinstance(item, containers) and not item:
         return
     search = _FindModels()
-    if search.replaces(item) or isinstance(item, containers + _loaded_classes("sklearn.base.BaseEstimator")):
+    if search.replaces(item) or isinstance(item, containers + loaded_classes("sklearn.base.BaseEstimator")):
         rewrite(item, [search])
     if not search.found:
         raise TypeError(

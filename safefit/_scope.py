@@ -1,6 +1,7 @@
 """`scope`: a fit's safety, for code that users write themselves."""
 
 import contextlib
+import dataclasses
 import sys
 from types import TracebackType
 from typing import Self
@@ -17,12 +18,18 @@ class Scope(contextlib.ContextDecorator):
     def __init__(self) -> None:
         self._run: Run | None = None
         self._stack: contextlib.ExitStack | None = None
+        self._clock: list[int] = []
 
     @property
     def report(self) -> Report:
-        """Peak, released and kept memory, once the scope has ended."""
+        """Peak, released and kept memory, and what holds graphs from the scope, once it has ended."""
         if self._run is None or self._stack is not None:
             raise RuntimeError("A scope has no report until it has ended. Read it after the `with` block.")
+        if self._clock:  # The search goes through every object, so it waits until somebody asks.
+            from safefit._tensors.holders import graph_holders
+
+            self._run.report = dataclasses.replace(self._run.report, holders=graph_holders(*self._clock))
+            self._clock = []
         return self._run.report
 
     def __enter__(self) -> Self:
@@ -36,8 +43,11 @@ class Scope(contextlib.ContextDecorator):
             stack.enter_context(self._run)
             if "torch" in sys.modules:
                 from safefit._tensors.accelerator import has_accelerator
+                from safefit._tensors.holders import graph_clock
                 from safefit._tensors.solves import chunked_solves
 
+                self._clock = [graph_clock()]
+                stack.callback(lambda: self._clock.append(graph_clock()))
                 stack.enter_context(chunked_solves(has_accelerator()))
             self._stack = stack.pop_all()
         return self

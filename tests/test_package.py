@@ -3,6 +3,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 import safefit
 from tests.support.tools import ROOT, python
 
@@ -45,3 +47,9 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     exact, variational, boosted = map(float, re.findall(r"(?:R²|accuracy) (\d\.\d+)", printed))
     assert exact > 0.3
     assert min(variational, boosted) > 0.9
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert "safefit report" in python("\n".join(examples))

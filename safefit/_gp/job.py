@@ -26,7 +26,7 @@ from safefit._memory.plan import Plan
 from safefit._memory.run import Run
 from safefit._memory.sizes import MemoryLimit, parse_limit
 from safefit._tensors.accelerator import pool_of
-from safefit._tensors.moving import DetachGraphs, Release, cast
+from safefit._tensors.moving import Release, cast
 
 
 class Job:
@@ -51,9 +51,9 @@ class Job:
         return self.device.type != "cpu"
 
     def prepare(self) -> None:
-        """Put the model in training mode, and cut off any graph that its data came with."""
+        """Put the model in training mode, drop its caches, and cut off any graph that its data came with."""
         self.mll.train()
-        rewrite(self.mll, [DetachGraphs()])
+        rewrite(self.mll, [Release()])
 
     def plan(self) -> Plan:
         """Check the data and choose the engines, before anything is allocated or changed."""

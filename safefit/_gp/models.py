@@ -1,6 +1,5 @@
 """Questions about a GP, answered without importing BoTorch."""
 
-import gc
 import sys
 from typing import Any
 
@@ -13,6 +12,7 @@ from gpytorch.models import ExactGP, IndependentModelList
 from torch import Tensor
 
 from safefit._tensors.accelerator import computing_device
+from safefit._tensors.caches import instances_of
 
 
 def require_mll(mll: object) -> None:
@@ -39,14 +39,8 @@ def owner_of(mll: Any) -> Any:
     home = sys.modules.get("botorch.models.approximate_gp")
     if home is None or not is_variational(mll):
         return None
-    kinds = [home.ApproximateGPyTorchModel]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    owners = [
-        candidate
-        for candidate in gc.get_referrers(*kinds)
-        if type(candidate) in kinds and vars(candidate).get("_modules", {}).get("model") is mll.model
-    ]
+    wrappers = instances_of(home.ApproximateGPyTorchModel)
+    owners = [wrapper for wrapper in wrappers if vars(wrapper).get("_modules", {}).get("model") is mll.model]
     return max(owners, key=lambda owner: owner.likelihood is mll.likelihood, default=None)
 
 
@@ -63,13 +57,13 @@ def bounds_of(mll: Any) -> dict[str, tuple[Tensor, Tensor]]:
     }
 
 
-def device_of(mll: Any) -> torch.device:
-    return computing_device(mll.parameters())
+def device_of(module: Any) -> torch.device:
+    return computing_device(module.parameters())
 
 
-def dtype_of(mll: Any) -> torch.dtype:
+def dtype_of(module: Any) -> torch.dtype:
     """The precision that the GP computes in. GPyTorch lets float32 parameters meet float64 data."""
-    held = [*mll.parameters(), *training_tensors(mll.model)]
+    held = [*module.parameters(), *training_tensors(getattr(module, "model", module))]
     dtypes = {tensor.dtype for tensor in held if tensor.is_floating_point()}
     return max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype())
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from safefit._gp.models import is_botorch, likelihood_arguments
 from safefit._memory.backoff import with_backoff
-from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
 
@@ -93,8 +92,7 @@ class UpstreamObjective(Objective):
         return Plan("upstream's closure", details, self.run.pool.name, 0, self.run.budget or 0)
 
     def shrink(self) -> None:
-        budget = self.run.budget or 0
-        raise MemoryBudgetError(budget, budget, "It ran out, in a loss of the model's own. Fit fewer rows.")
+        raise self.run.ran_out("The model computes its own loss, which cannot be made leaner. Fit fewer rows.")
 
 
 class MeanOfParts(Objective):

@@ -1,13 +1,14 @@
 """Recognising an out-of-memory error, and trying again with less."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.host import HOST
 from safefit._memory.pool import Pool
 from safefit._memory.reclaim import reclaim_everything
+from safefit._memory.run import Run
 from safefit._memory.tracebacks import unpin
 
 T = TypeVar("T")
@@ -46,3 +47,30 @@ def with_backoff(attempt: Callable[[], T], shrink: Callable[[], None], pool: Poo
         # Outside the `except` block, where nothing refers to the failed attempt's tensors.
         reclaim_everything([] if pool is HOST else [pool])
         shrink()
+
+
+class Chunks:
+    """Works through rows in chunks. One that runs out of memory is halved, and later ones keep the smaller size."""
+
+    def __init__(self, run: Run, size: int, row_bytes: int) -> None:
+        self._run, self._size = run, size
+        if size < 1:
+            raise MemoryBudgetError(row_bytes, run.budget or 0, "One row does not fit. Raise memory_limit.")
+
+    def map(self, count: int, work: Callable[[int, int], T]) -> Iterator[tuple[int, T]]:
+        """The first row of each chunk, and `work(start, stop)`."""
+        start, self._size = 0, min(self._size, count)
+        self._run.count_rows(count)
+
+        def attempt() -> T:
+            return work(start, min(count, start + self._size))
+
+        while start < count:
+            yield start, with_backoff(attempt, self._halve, self._run.pool)
+            self._run.steps = start = min(count, start + self._size)
+            self._run.show_progress()
+
+    def _halve(self) -> None:
+        if self._size == 1:
+            raise self._run.ran_out("Free some memory.")
+        self._size //= 2

@@ -27,6 +27,8 @@ class MemoryBudgetError(MemoryError):
         self.remedy = remedy
 
     def __str__(self) -> str:
+        if self.needed <= self.allowed:
+            return f"Memory ran out at about {format_bytes(self.allowed)}, even in the leanest way. {self.remedy}"
         return (
             f"This needs about {format_bytes(self.needed)}, and {format_bytes(self.allowed)} is allowed. {self.remedy}"
         )

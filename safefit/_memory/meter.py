@@ -40,6 +40,9 @@ class Meter:
         # The cyclic collector can finish an abandoned loop on any thread, this one's own included.
         if threading.current_thread() is not self._sampler:
             self._sampler.join()
+        return self.peak()
+
+    def peak(self) -> int:
         self.held()
         record = self.pool.high_water()
         return max(self._highest, record if record > self._record else 0) - self.start

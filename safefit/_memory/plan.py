@@ -28,8 +28,8 @@ class Plan:
     def __repr__(self) -> str:
         memory = f"{format_bytes(self.estimated_bytes)} of {format_bytes(self.limit_bytes)} allowed, on {self.device}"
         rows = [("strategy", self.strategy), ("details", self.details), ("estimate", memory)]
-        return as_table("safefit plan", rows + [("fallback", text) for text in self.fallbacks])
+        return in_columns("safefit plan", rows + [("fallback", text) for text in self.fallbacks])
 
 
-def as_table(title: str, rows: list[tuple[str, str]]) -> str:
+def in_columns(title: str, rows: list[tuple[str, str]]) -> str:
     return "\n".join([title, *(f"  {label:<9} {text}" for label, text in rows)])

@@ -20,6 +20,7 @@ class Progress:
         self._enabled = _somebody_is_watching() if mode == "auto" else bool(mode)
         self._next_refresh = time.monotonic() + (_QUIET_SECONDS if mode == "auto" else 0.0)
         self._bar: Any = None
+        self.rows: int | None = None
 
     def show(self, steps: int, loss: float | None, held: Callable[[], int]) -> None:
         if not self._enabled:
@@ -30,7 +31,7 @@ class Progress:
             return
         self._next_refresh = time.monotonic() + _REFRESH_SECONDS
         if self._bar is None:
-            self._bar = _new_bar(steps)
+            self._bar = _new_bar(steps, self.rows)
         shown_loss = "" if loss is None else f"loss={loss:.4g}, "
         self._bar.set_postfix_str(f"{shown_loss}memory={format_bytes(max(0, held()))}")
 
@@ -43,10 +44,10 @@ def _somebody_is_watching() -> bool:
     return "ipykernel" in sys.modules or bool(getattr(sys.stderr, "isatty", bool)())
 
 
-def _new_bar(steps: int) -> Any:
+def _new_bar(steps: int, rows: int | None) -> Any:
     from tqdm.auto import tqdm
 
     class Bar(tqdm):
         monitor_interval = 0  # tqdm's monitor thread would outlive the fit.
 
-    return Bar(desc="safefit", unit=" steps", initial=steps)
+    return Bar(desc="safefit", unit=" steps" if rows is None else " rows", total=rows, initial=steps)

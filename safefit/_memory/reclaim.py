@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from safefit._memory.host import HOST
 from safefit._memory.pool import Pool
@@ -11,12 +11,17 @@ from safefit._memory.sizes import MIB
 # A full collection takes longer than a small fit, so it waits until the process has grown by this much.
 _WORTH_COLLECTING = 32 * MIB
 
+# Each breaks cycles that run through native code, where the collector cannot see them, and says if it found any.
+CYCLE_BREAKERS: list[Callable[[], bool]] = []
+
 _lowest_since_collection: int | None = None
 
 
 def reclaim_everything(accelerators: Iterable[Pool] = ()) -> None:
     global _lowest_since_collection
     gc.collect()
+    if sum(break_cycles() for break_cycles in CYCLE_BREAKERS):
+        gc.collect()
     for pool in accelerators:
         pool.trim()
     _trim_cupy()

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from safefit._memory.plan import as_table
+from safefit._memory.plan import in_columns
 from safefit._memory.sizes import format_bytes
 
 # Stored on the model as a dict of plain values, so that a pickled GP opens without safefit.
@@ -27,6 +27,7 @@ class Report:
         kept_bytes: What was still held after the release.
         limit_bytes: The budget in force, where there is one.
         fallbacks: Each change of plan on the way.
+        holders: For a scope, what keeps the autograd graphs that were made inside it alive.
     """
 
     strategy: str
@@ -40,6 +41,7 @@ class Report:
     kept_bytes: int
     limit_bytes: int | None
     fallbacks: tuple[str, ...]
+    holders: tuple[str, ...] = ()
 
     @property
     def released_bytes(self) -> int:
@@ -59,8 +61,9 @@ class Report:
             ("released", format_bytes(self.released_bytes)),
             ("kept", format_bytes(self.kept_bytes)),
             *(("fallback", text) for text in self.fallbacks),
+            *(("held", text) for text in self.holders),
         ]
-        return as_table("safefit report", rows)
+        return in_columns("safefit report", rows)
 
 
 def attach(made: Report, *models: object) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Self
 
-from safefit._memory.errors import FallbackWarning, warn
+from safefit._memory.errors import FallbackWarning, MemoryBudgetError, warn
 from safefit._memory.host import HOST
 from safefit._memory.meter import Meter
 from safefit._memory.pool import Pool
@@ -60,11 +60,20 @@ class Run:
         self.loss = loss
         self.show_progress()
 
+    def count_rows(self, total: int) -> None:
+        """Make `steps` stand for rows, of which there are `total`."""
+        self._progress.rows = total
+
     def show_progress(self) -> None:
         self._progress.show(self.steps, self.loss, self._meter.held)
 
     def end(self, status: str, reason: str) -> None:
         self.status, self.stop_reason = status, reason
+
+    def ran_out(self, remedy: str) -> MemoryBudgetError:
+        """The error for when less was free than the plan was told. How much more would do is not known."""
+        reached = self._meter.peak()
+        return MemoryBudgetError(reached, reached, remedy)
 
     def note(self, message: str) -> None:
         """Record a change of plan that leaves the result as it was."""

@@ -46,6 +46,13 @@ class Release(DetachGraphs):
         return super().replace(item)
 
 
+class DropCaches(Release):
+    """Drops caches only, for calls that may be made in the middle of the user's own training."""
+
+    def replace(self, item: Any) -> object:
+        return item
+
+
 class ToCpu(Release):
     """Also moves everything to the CPU."""
 

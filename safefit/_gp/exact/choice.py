@@ -1,5 +1,6 @@
 """The engine in force for one exact GP: the best that fits the budget, and a leaner one after running out of memory."""
 
+import dataclasses
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from safefit._gp.exact.survey import outline, survey
 from safefit._gp.models import device_of
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.plan import Plan
+from safefit._memory.run import Run
 from safefit._memory.sizes import MIB
 
 # Importing Numba and compiling, once a process.
@@ -22,33 +24,32 @@ _MOST_FUSED_FEATURES = 64
 class Choice:
     """Raises MemoryBudgetError if no engine fits."""
 
-    def __init__(self, mll: Any, budget: int) -> None:
-        self._mll, self._budget = mll, budget
+    def __init__(self, mll: Any, budget: int, predicting: bool = False) -> None:
+        self._mll, self._budget, self._predicting = mll, budget, predicting
         self.model: Survey = outline(mll)
         self._surveyed = False
         self.engine: Engine = next(ladder(self.model, budget))
         # A survey takes milliseconds, which a small fit would notice.
-        if self.model.size >= SMALL or self.model.upstream_iterates or 10 * self.engine.bytes > budget:
+        if predicting or self.model.size >= SMALL or self.model.upstream_iterates or 10 * self.engine.bytes > budget:
             self.replan()
 
     def replan(self) -> None:
-        self.model, self._surveyed = survey(self._mll), True
+        self._survey()
         engines = list(ladder(self.model, self._budget))
         fitting = next((engine for engine in engines if engine.bytes <= self._budget), None)
         if fitting is None:
             raise MemoryBudgetError(min(engine.bytes for engine in engines), self._budget, self._remedy())
         self.engine = fitting
 
-    def step_down(self) -> None:
+    def step_down(self, run: Run) -> None:
         failed = self.engine
         if not self._surveyed:
-            self.model, self._surveyed = survey(self._mll), True
+            self._survey()
         # Narrower panels are worth trying before the exact answer is given up.
         target = int(failed.bytes * (0.98 if failed.method is Method.CHOLESKY else 0.6))
         leaner = [engine for engine in ladder(self.model, target) if engine.bytes < failed.bytes]
         if not leaner:
-            advice = f"The device ran out of memory all the same, so less is free than it says. {self._remedy()}"
-            raise MemoryBudgetError(failed.bytes, min(self._budget, target), advice)
+            raise run.ran_out(self._remedy())
         self.engine = next((engine for engine in leaner if engine.bytes <= target), leaner[-1])
 
     @property
@@ -57,9 +58,10 @@ class Choice:
         asked_for = self.model.chose_iterative if self.model.route else self.model.upstream_iterates
         if self.engine.exact or asked_for:
             return None
+        result = "predictions are solved to a tolerance" if self._predicting else "the likelihood is estimated"
         return (
-            f"A Cholesky factorisation of {self.model.size:,} rows does not fit in memory, so the likelihood is "
-            "estimated by conjugate gradients and a stochastic log-determinant. Allow more memory for the exact one."
+            f"A Cholesky factorisation of {self.model.size:,} rows does not fit in memory, so {result} by "
+            "conjugate gradients. Allow more memory for the exact result."
         )
 
     def product(self) -> Product | None:
@@ -83,6 +85,9 @@ class Choice:
             details += f", preconditioner of rank {engine.rank}"
         fallbacks = () if self.fallback is None else (self.fallback,)
         return Plan(engine.method.value, details, str(device_of(self._mll)), engine.bytes, self._budget, fallbacks)
+
+    def _survey(self) -> None:
+        self.model, self._surveyed = dataclasses.replace(survey(self._mll), predicting=self._predicting), True
 
     def _can_fuse(self) -> bool:
         has_room = "safefit._gp.exact.fused" in sys.modules or self.engine.bytes + _NUMBA_BYTES <= self._budget

@@ -1,6 +1,5 @@
 """The matrix-free engine: preconditioned conjugate gradients and a stochastic log-determinant."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from safefit._gp.exact.preconditioner import Preconditioner
 from safefit._gp.exact.solver_settings import training_tolerance
 from safefit._gp.exact.system import Solution, System
 from safefit._memory.host import HOST
+from safefit._memory.run import Run
 from safefit._memory.sizes import MIB
 
 
@@ -22,11 +22,18 @@ class Convergence(NamedTuple):
     tolerance: float
 
 
+def report_divergence(convergence: Convergence, run: Run) -> None:
+    if convergence.residual > convergence.tolerance:
+        run.fall_back(
+            f"Conjugate gradients did not converge to {convergence.tolerance:g} in {convergence.iterations} "
+            "iterations, so the result is rough. Raise gpytorch.settings.max_cg_iterations or memory_limit, allow "
+            "more noise, or use float64."
+        )
+
+
 @torch.no_grad()
-def solve_iteratively(
-    system: System, scale: float, rank: int, note: Callable[[Convergence], None] = lambda _: None
-) -> Solution:
-    """Also sends the covariance's gradient, times `scale`, into the system's tiles, and tells `note` how CG went."""
+def solve_iteratively(system: System, scale: float, rank: int, run: Run) -> Solution:
+    """Also sends the covariance's gradient, times `scale`, into the system's tiles."""
     solver = ConjugateGradients(system, rank)
     preconditioner, count = solver.preconditioner, settings.num_trace_samples.value()
     # The same signs at every step, from a generator of our own.
@@ -36,7 +43,7 @@ def solve_iteratively(
     right = torch.cat([preconditioner.whiten(system.residual.unsqueeze(-1)), signs], -1)
     del signs
     solved, convergence = solver.solve_whitened(right, training_tolerance())
-    note(convergence)
+    report_divergence(convergence, run)
     quadratic = (right[..., 0] * solved[..., 0]).sum(-1)
     known = preconditioner.log_determinant
     log_determinant = known + right.size(1) * solver.mean_logarithms()[:, 1:].mean(-1).to(known.dtype).to(known.device)

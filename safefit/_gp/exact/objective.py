@@ -8,7 +8,7 @@ from torch import Tensor
 
 from safefit._gp.exact.choice import Choice
 from safefit._gp.exact.cholesky import solve_by_cholesky
-from safefit._gp.exact.iterative import Convergence, solve_iteratively
+from safefit._gp.exact.iterative import solve_iteratively
 from safefit._gp.exact.loss import Solver, backward_loss
 from safefit._gp.exact.planning import Method
 from safefit._gp.exact.priors import Prior, Route
@@ -42,7 +42,7 @@ class ExactObjective(UpstreamObjective):
         self._choice.replan()
 
     def shrink(self) -> None:
-        self._choice.step_down()
+        self._choice.step_down(self.run)
         plan = self.plan()
         self.run.note(f"Ran out of memory, and went on with {plan.strategy} ({plan.details}).")
 
@@ -69,13 +69,5 @@ class ExactObjective(UpstreamObjective):
         prior = Prior(model, model.train_inputs, route, engine.tiling, whole)
         solve: Solver = solve_by_cholesky
         if engine.method is Method.ITERATIVE:
-            solve = functools.partial(solve_iteratively, rank=engine.rank, note=self._check)
+            solve = functools.partial(solve_iteratively, rank=engine.rank, run=self.run)
         return backward_loss(self.mll, prior, solve, self._choice.product(), weight, kwargs)
-
-    def _check(self, convergence: Convergence) -> None:
-        if convergence.residual > convergence.tolerance:
-            self.run.fall_back(
-                f"Conjugate gradients did not converge to {convergence.tolerance:g} in {convergence.iterations} "
-                "iterations, so the loss and its gradient are rough. Raise gpytorch.settings.max_cg_iterations or "
-                "memory_limit, allow more noise, or use float64."
-            )

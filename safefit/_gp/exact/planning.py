@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from safefit._gp.exact.priors import Route
-from safefit._gp.exact.solver_settings import GPYTORCH_CHOLESKY_SIZE
+from safefit._gp.exact.solver_settings import CHOLESKY_IS_AS_FAST, GPYTORCH_CHOLESKY_SIZE
 from safefit._gp.exact.tiles import Tiling
 from safefit._memory.host import POOLED_BELOW
 from safefit._memory.sizes import GIB, MIB
@@ -51,6 +51,7 @@ class Survey:
         route: Where tiles come from, or None if it has none. Then `obstacle` may say why.
         covariance: What evaluating the covariances of the whole batch allocates.
         bytes_a_point: What the model's forward pass allocates, besides.
+        predicting: Whether the factors of the whole batch are to be kept, for predictions.
     """
 
     points: int
@@ -64,6 +65,8 @@ class Survey:
     upstream_iterates: bool = False
     vectors: int = 11
     route: Route | None = None
+    predicting: bool = False
+    event_dimensions: int = 1
     is_rbf: bool = False
     obstacle: str = ""
     structure: Structure = Structure.NONE
@@ -75,6 +78,11 @@ class Survey:
         return self.points * self.outputs
 
     @property
+    def kept(self) -> int:
+        """How many matrices have their factors in memory at once."""
+        return self.matrices if self.predicting else self.group
+
+    @property
     def group(self) -> int:
         """How many matrices are worked on at once."""
         return 1 if self.route is Route.STATIONARY else self.matrices
@@ -82,13 +90,17 @@ class Survey:
 
 @dataclass(frozen=True)
 class Engine:
-    """`exact` says whether its loss is that of a Cholesky factorisation, to rounding."""
+    """`exact` says whether its loss is that of a Cholesky factorisation, to rounding.
+
+    Of its `bytes`, `transient_bytes` are free again once its factors are made.
+    """
 
     method: Method
     bytes: int
     exact: bool = True
     tiling: Tiling = _NO_TILES
     rank: int = 0
+    transient_bytes: int = 0
 
 
 def ladder(model: Survey, budget: int) -> Iterator[Engine]:
@@ -102,6 +114,10 @@ def ladder(model: Survey, budget: int) -> Iterator[Engine]:
         yield Engine(Method.STRUCTURE, _structure_bytes(model) if structured else upstream.bytes, exact)
     elif model.route is None:
         yield upstream
+    elif model.predicting:
+        if not model.chose_iterative or model.size <= CHOLESKY_IS_AS_FAST:
+            yield from (_cholesky(model, tiling) for tiling in _tilings(model))
+        yield from _iterative_engines(model, budget)
     else:
         if structured:
             yield Engine(Method.STRUCTURE, _structure_bytes(model))
@@ -167,8 +183,9 @@ def _cholesky(model: Survey, tiling: Tiling) -> Engine:
     width = tiling.width * model.outputs
     triangle = model.size * (model.size + width) // 2
     workspace = (model.size + 2 * min(model.size, 2048)) * width
-    needed = model.group * (triangle + workspace) * model.itemsize + _common_bytes(model, tiling)
-    return Engine(Method.CHOLESKY, needed, tiling=tiling)
+    transient = model.group * workspace * model.itemsize + _common_bytes(model, tiling)
+    needed = model.kept * triangle * model.itemsize + transient
+    return Engine(Method.CHOLESKY, needed, tiling=tiling, transient_bytes=transient)
 
 
 def _iterative_engines(model: Survey, budget: int) -> Iterator[Engine]:
@@ -182,7 +199,8 @@ def _iterative_engines(model: Survey, budget: int) -> Iterator[Engine]:
 
 
 def _iterative(model: Survey, tiling: Tiling, rank: int) -> Engine:
-    vectors = model.group * model.size * (rank + _CG_COPIES * model.vectors) * model.itemsize
+    vectors = model.size * (model.kept * rank + model.group * _CG_COPIES * model.vectors) * model.itemsize
     among_landmarks = _tile_bytes(model, Tiling(rank // model.outputs, rank // model.outputs))
     landmarks = model.group * 8 * rank**2 * 8 + max(0, among_landmarks - _tile_bytes(model, tiling))
-    return Engine(Method.ITERATIVE, vectors + landmarks + _common_bytes(model, tiling), False, tiling, rank)
+    common = _common_bytes(model, tiling)
+    return Engine(Method.ITERATIVE, vectors + landmarks + common, False, tiling, rank, landmarks + common // 2)

@@ -64,8 +64,8 @@ class Prior:
                 raise RuntimeError("The model's covariance was a lazy kernel on a few rows, but is not on all of them.")
         self._kind = type(distribution)
         self._multitask = isinstance(distribution, MultitaskMultivariateNormal)
-        self._tasks_apart = self._lazy is not None and self._lazy is not distribution.lazy_covariance_matrix
-        self.outputs = self.mean.size(-1) if self._multitask and not self._tasks_apart else 1
+        self.tasks_apart = self._lazy is not None and self._lazy is not distribution.lazy_covariance_matrix
+        self.outputs = self.mean.size(-1) if self._multitask and not self.tasks_apart else 1
         self._batch_shape = distribution.batch_shape
 
     @property
@@ -90,7 +90,7 @@ class Prior:
         event = self.event_shape
         shape = torch.broadcast_shapes((*self._batch_shape, *event), *(tensor.shape for tensor in tensors))
         expanded = [tensor.expand(shape) for tensor in tensors]
-        if self._tasks_apart:
+        if self.tasks_apart:
             return [tensor.mT for tensor in expanded]
         return [tensor.flatten(-len(event)) for tensor in expanded]
 
@@ -99,7 +99,7 @@ class Prior:
 
     def by_model(self, values: Tensor) -> Tensor:
         """One value for each covariance matrix, added up to one for each model of the batch."""
-        return values.sum(-1) if self._tasks_apart else values
+        return values.sum(-1) if self.tasks_apart else values
 
     def groups(
         self, batch_shape: torch.Size, dtype: torch.dtype, product: Product | None = None

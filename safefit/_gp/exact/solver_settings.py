@@ -10,7 +10,7 @@ GPYTORCH_CHOLESKY_SIZE = 800
 _DEFAULT_CHOLESKY_SIZES = (GPYTORCH_CHOLESKY_SIZE, 4096)
 _DEFAULT_TOLERANCE, _DEFAULT_RANK = 1, 15
 # Up to here a Cholesky step costs about as much as GPyTorch's dense CG, and it is exact.
-_CHOLESKY_IS_AS_FAST = 10_000
+CHOLESKY_IS_AS_FAST = 10_000
 
 
 def upstream_iterates(size: int) -> bool:
@@ -22,7 +22,7 @@ def user_chose_iterative(size: int, has_keops: bool) -> bool:
     size_was_set = largest not in _DEFAULT_CHOLESKY_SIZES
     if has_keops and (switch.is_default() or switch.on()):
         return size > (largest if size_was_set else GPYTORCH_CHOLESKY_SIZE)
-    return upstream_iterates(size) and (size_was_set or not switch.is_default() or size > _CHOLESKY_IS_AS_FAST)
+    return upstream_iterates(size) and (size_was_set or not switch.is_default() or size > CHOLESKY_IS_AS_FAST)
 
 
 def training_tolerance() -> float:

@@ -118,6 +118,7 @@ def _try_out(mll: Any, found: dict[str, Any]) -> None:
     noise, _ = noise_and_residual(mll, prior, likelihood_arguments(model), {})
     features = inputs[0].size(-1) if lazy is None else lazy.x1.size(-1)
     matrices = noise.shape[:-1].numel()
+    found["event_dimensions"] = len(prior.event_shape)
     found.update(route=route, outputs=prior.outputs, matrices=matrices, features=features, bytes_a_point=per_point)
 
 

@@ -22,7 +22,6 @@ from safefit._gp.objectives import Objective
 from safefit._gp.shapes import aligned_targets
 from safefit._gp.variational.noise import noise_applied, with_stored_noise
 from safefit._gp.variational.planning import FEWEST_ROWS, Footprint
-from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
 from safefit._tensors.accelerator import preserved_random_state
@@ -78,9 +77,7 @@ class VariationalObjective(Objective):
 
     def shrink(self) -> None:
         if self._rows_tried <= FEWEST_ROWS:
-            needed = self.footprint.bytes_for(self._rows_tried)
-            advice = "The device ran out of memory all the same. Free some, or use fewer inducing points."
-            raise MemoryBudgetError(needed, min(self.budget, needed), advice)
+            raise self.run.ran_out("Free some memory, or use fewer inducing points.")
         self.most_rows = self._rows_tried = max(FEWEST_ROWS, self._rows_tried // 2)
         self.run.note(f"Ran out of memory, and went on with at most {self.most_rows:,} rows at once.")
 

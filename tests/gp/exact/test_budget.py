@@ -123,7 +123,7 @@ def test_when_nothing_fits_the_model_is_as_it_was(simulated):
     mll = exact.build("single task", 300, "simulated")
     before = allocated(torch.device("simulated"), collect=True)
     simulated.limit = before + 100_000
-    with pytest.raises(safefit.MemoryBudgetError, match="ran out of memory"):
+    with pytest.raises(safefit.MemoryBudgetError, match="Memory ran out"):
         safefit.fit_gpytorch_mll(mll)
     assert simulated.live <= before
     assert_same_parameters(mll, exact.build("single task", 300), 0)

@@ -1,0 +1,199 @@
+"""The drop-in for `botorch.optim.optimize_acqf`."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from botorch.acquisition import OneShotAcquisitionFunction, qKnowledgeGradient
+from botorch.optim import optimize
+from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
+from torch import Tensor
+
+from safefit._memory.backoff import with_backoff
+from safefit._memory.errors import MemoryBudgetError
+from safefit._memory.graph import rewrite
+from safefit._memory.host import HOST
+from safefit._memory.reclaim import reclaim_everything
+from safefit._memory.run import Run
+from safefit._memory.sizes import MIB, MemoryLimit, parse_limit
+from safefit._memory.tracebacks import unpinning
+from safefit._tensors.accelerator import pool_of, preserved_random_state
+from safefit._tensors.caches import collect_young
+from safefit._tensors.moving import DropCaches
+from safefit._tensors.peaks import peak_of
+from safefit._tensors.probing import scratch_copy
+from safefit._tensors.solves import chunked_solves
+
+_UPSTREAM = inspect.signature(optimize.optimize_acqf)
+_HOST_SLACK = 1.5
+# On the host, scoring more raw samples at once than this holds is no faster.
+_AMPLE_ON_HOST = 128 * MIB
+_TRIAL_BATCH = 8
+_GARBAGE_SHARE, _MOST_GARBAGE = 0.2, 256 * MIB
+_INNER_SAMPLES, _INNER_RESTARTS = 1024, 20  # BoTorch's defaults for the knowledge gradient.
+
+
+@unpinning
+def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """Optimise an acquisition function. It takes every argument of BoTorch's function of this name.
+
+    It differs from BoTorch's in these ways:
+
+    1. `init_batch_limit` and `batch_limit`, unless they are in `options`, are sized to fit in `memory_limit`, and are
+       halved if memory runs out all the same. So is the knowledge gradient's `raw_inner_samples`.
+    2. The models' caches are dropped and memory is released at the end, also after an error.
+
+    Args:
+        memory_limit: Extra working memory that the call may take on the device of `bounds`.
+    """
+    call = _UPSTREAM.bind(*args, **kwargs)
+    given = call.arguments
+    functions = [f for f in (given["acq_function"], *(given.get("acq_function_sequence") or ())) if f is not None]
+    device, options = given["bounds"].device, dict(given.get("options") or {})
+    pending = [getattr(function, "X_pending", None) for function in functions]
+
+    def drop_caches() -> None:
+        rewrite(functions, [DropCaches()])
+
+    with Run(pool_of(device), parse_limit(memory_limit), tidy=drop_caches) as run, chunked_solves(device.type != "cpu"):
+        limits = _Limits(given, options, run)
+
+        def attempt() -> tuple[Tensor, Tensor | None]:
+            sized = dict(limits.sized_for(functions))
+            if (inner := sized.pop("raw_inner_samples", _INNER_SAMPLES)) < _INNER_SAMPLES:
+                given["ic_generator"] = functools.partial(_knowledge_gradient_starts, inner)
+            given["options"] = sized | options
+            with _collecting_between_calls(functions, run, always=limits.ran_out):
+                return optimize.optimize_acqf(*call.args, **call.kwargs)
+
+        def shrink() -> None:
+            limits.halve()
+            for function, points in zip(functions, pending, strict=True):
+                if given.get("sequential"):  # The attempt that failed has left its first candidates pending.
+                    function.set_X_pending(points)
+            drop_caches()
+
+        return with_backoff(attempt, shrink, run.pool)
+
+
+optimize_acqf.__signature__ = _UPSTREAM.replace(  # type: ignore[attr-defined]
+    parameters=sorted(
+        [*_UPSTREAM.parameters.values(), inspect.signature(optimize_acqf).parameters["memory_limit"]],
+        key=lambda parameter: parameter.kind,
+    )
+)
+
+
+def _knowledge_gradient_starts(inner_samples: int, *, options: dict[str, Any], **kwargs: Any) -> Any:
+    """Among the call's own options, `raw_inner_samples` would reach SciPy and switch its batched optimiser off."""
+    return gen_one_shot_kg_initial_conditions(options=options | {"raw_inner_samples": inner_samples}, **kwargs)
+
+
+@contextlib.contextmanager
+def _collecting_between_calls(functions: list[Any], run: Run, always: bool) -> Iterator[None]:
+    """Each call of a look-ahead function leaves a fantasy model behind in a reference cycle."""
+    assert run.budget is not None
+    allowed, floor = min(_GARBAGE_SHARE * run.budget, _MOST_GARBAGE), run.pool.used()
+
+    def collect(*_: Any) -> None:
+        nonlocal floor
+        if always or run.pool.used() > floor + allowed:
+            collect_young(module for function in functions for module in function.modules())
+            HOST.trim()
+        if run.pool.used() > floor + allowed:
+            reclaim_everything()
+            floor = run.pool.used()
+
+    with contextlib.ExitStack() as hooks:
+        for function in functions:
+            hooks.enter_context(function.register_forward_pre_hook(collect))
+        yield
+
+
+class _Limits:
+    """The options that the user left open."""
+
+    def __init__(self, given: dict[str, Any], options: dict[str, Any], run: Run) -> None:
+        assert run.budget is not None
+        self._given, self._options, self._run, self._budget = given, options, run, run.budget
+        self._limits: dict[str, int] | None = None
+        self.ran_out = False
+
+    def sized_for(self, functions: list[Any]) -> dict[str, int]:
+        if self._limits is None:
+            with preserved_random_state(self._given["bounds"].device):
+                each = [self._measure(function) for function in functions]
+            collect_young(module for function in functions for module in function.modules())
+            self._limits = {name: min(limits.get(name, size) for limits in each) for name, size in each[0].items()}
+        return self._limits
+
+    def halve(self) -> None:
+        limits = self._limits or {}
+        halved = {name: max(self._least(name), size // 2) for name, size in limits.items()}
+        if halved == limits and self.ran_out:
+            raise self._run.ran_out("Free some memory, or lower q or the number of samples.")
+        self._limits, self.ran_out = halved, True
+
+    def _least(self, name: str) -> int:
+        return self._options.get("num_inner_restarts", _INNER_RESTARTS) if name == "raw_inner_samples" else 1
+
+    def _measure(self, function: Any) -> dict[str, int]:
+        """Try a scratch copy, so that the function's own samples and the candidates stay upstream's."""
+        given, options = self._given, self._options
+        if "batch_limit" in options:  # BoTorch takes it for init_batch_limit too.
+            return {}
+        twin, q = scratch_copy(function), given["q"]
+        one_shot = isinstance(twin, OneShotAcquisitionFunction)
+        q = twin.get_augmented_q_batch_size(q) if one_shot else q
+        if given.get("sequential") and q > 1 and not one_shot:
+            twin.set_X_pending(torch.cat([*_if_any(getattr(twin, "X_pending", None)), self._points(1, q - 1)[0]], -2))
+            q = 1
+
+        def with_gradient(count: int) -> None:
+            X = self._points(count, q).requires_grad_()
+            if (values := twin(X)).requires_grad:
+                torch.autograd.grad(values.sum(), X, allow_unused=True)
+
+        score = torch.no_grad()(lambda count: twin(self._points(count, q)))
+        start = self._run.pool.used()
+        first = self._held(peak_of(lambda: score(1)))  # This fills the caches.
+        room = int((1 - _GARBAGE_SHARE) * self._budget) - min(first, max(0, self._run.pool.used() - start))
+        if first > self._budget:
+            raise MemoryBudgetError(first, self._budget, "Raise memory_limit, or lower q or the number of samples.")
+        limits = {}
+        if not given.get("nonlinear_inequality_constraints"):  # With those, BoTorch takes one at a time.
+            limits["batch_limit"] = self._most(with_gradient, room, given["num_restarts"])
+        if "init_batch_limit" not in options and given.get("raw_samples"):
+            ample = min(room, _AMPLE_ON_HOST) if self._run.pool is HOST else room
+            limits["init_batch_limit"] = self._most(score, max(ample, first), given["raw_samples"])
+        if isinstance(twin, qKnowledgeGradient) and not (options.get("raw_inner_samples") or given.get("ic_generator")):
+            inner = torch.no_grad()(lambda count: twin.model.posterior(self._points(count, 1)).mean)
+            limits["raw_inner_samples"] = max(self._least("raw_inner_samples"), self._most(inner, room, _INNER_SAMPLES))
+        return limits
+
+    def _most(self, work: Callable[[int], object], room: int, wanted: int) -> int:
+        """How many fit. A second trial spreads what all of them share over more of them."""
+        count = 1
+        for _ in range(2):
+            most = room * count // max(1, self._held(peak_of(lambda: work(count))))  # noqa: B023
+            if most >= wanted or most <= count:
+                break
+            count = min(most, _TRIAL_BATCH)
+        return max(1, min(wanted, most))
+
+    def _held(self, peak: int) -> int:
+        return int(peak * (_HOST_SLACK if self._run.pool is HOST else 1))
+
+    def _points(self, count: int, q: int) -> Tensor:
+        lower, upper = self._given["bounds"].nan_to_num(posinf=1, neginf=0)
+        points = lower + (upper - lower) * torch.rand(count, q, len(lower)).to(lower)
+        for feature, value in (self._given.get("fixed_features") or {}).items():
+            points[..., feature] = torch.as_tensor(value).flatten()[0].item()
+        return points
+
+
+def _if_any(tensor: Tensor | None) -> list[Tensor]:
+    return [] if tensor is None else [tensor]

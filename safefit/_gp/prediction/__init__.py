@@ -1,0 +1,1 @@
+"""Marginal predictions at any number of points."""

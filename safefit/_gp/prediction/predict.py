@@ -1,0 +1,169 @@
+"""A GP's own predictions, a chunk at a time."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.mlls import MarginalLogLikelihood
+from gpytorch.models import ExactGP, IndependentModelList
+from torch import Tensor
+
+from safefit._gp.models import device_of, dtype_of, owner_of, training_tensors
+from safefit._gp.prediction.inputs import Inputs
+from safefit._gp.prediction.memo import Memo
+from safefit._gp.prediction.strategy import MarginalStrategy
+from safefit._memory.backoff import Chunks, with_backoff
+from safefit._memory.errors import MemoryBudgetError
+from safefit._memory.host import HOST
+from safefit._memory.rows import Prediction
+from safefit._memory.run import Run
+from safefit._memory.sizes import GIB, MIB, Limit
+from safefit._tensors.accelerator import pool_of, preserved_random_state
+from safefit._tensors.probing import Growth, growth_of
+from safefit._tensors.solves import chunked_solves
+
+# Larger chunks are no faster, unless what every chunk repeats is larger still.
+_AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 24 * MIB, GIB
+_FEWEST_EFFICIENT_ROWS = 256
+_HOST_SLACK = 1.5
+
+
+def predict_gp(model: Any, X: Any, noisy: bool, variance: bool, limit: Limit, progress: bool | str) -> Prediction:
+    likelihood = getattr(model, "likelihood", None)
+    if isinstance(model, MarginalLogLikelihood):
+        model = owner_of(model) or model.model
+    if noisy and likelihood is None and not hasattr(model, "posterior"):
+        raise ValueError("This model does not hold its likelihood. For observation_noise=True, pass its MLL instead.")
+    device = device_of(model)
+    inputs = Inputs(X, model, device, dtype_of(model))
+    with Run(pool_of(device), limit, progress=progress) as run, chunked_solves(device.type != "cpu"):  # noqa: SIM117
+        with torch.no_grad(), settings.use_keops(False), _evaluating(model, likelihood):
+            memo = Memo.of(model)
+            with contextlib.ExitStack() as stack:
+                moments = _Moments(model, likelihood if noisy else None, noisy, _lend(memo, model, run, stack))
+                results = _in_chunks(moments, inputs, variance, run)
+            memo.keep_on(model)
+    return Prediction(results[0], results[1] if variance else None)
+
+
+@contextlib.contextmanager
+def _evaluating(*modules: Any) -> Iterator[None]:
+    training = [module for module in modules if getattr(module, "training", False)]
+    for module in training:
+        module.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.train()
+
+
+def _lend(memo: Memo, model: Any, run: Run, stack: contextlib.ExitStack) -> list[MarginalStrategy]:
+    """Give each exact GP in the model its strategy, and its share of the budget by the size of its matrix."""
+    assert run.budget is not None
+    members = [member for member in _members_of(model) if isinstance(member, ExactGP) and training_tensors(member)]
+    members = [member for member in members if type(member).__name__ != "_BaseExactGP"]
+    total = sum(member.train_targets.numel() for member in members)
+    for member in members:
+        if id(member) not in memo.strategies:
+            memo.strategies[id(member)] = MarginalStrategy(member, run.budget * member.train_targets.numel() // total)
+        stack.enter_context(memo.strategies[id(member)].lent_to(member, run))
+    return list(memo.strategies.values())
+
+
+def _members_of(model: Any) -> list[Any]:
+    parts = getattr(model, "models", None)
+    return [model] if parts is None else list({id(m): m for part in parts for m in _members_of(part)}.values())
+
+
+class _Moments:
+    def __init__(self, model: Any, likelihood: Any, noisy: bool, strategies: list[MarginalStrategy]) -> None:
+        self.model, self.strategies = model, strategies
+        self._likelihood, self._noisy = likelihood, noisy
+        # The mean of a log-normal depends on the variance, and so does that of most observations.
+        transforms = [getattr(module, "outcome_transform", None) for module in model.modules()]
+        nonlinear = any(transform is not None and not transform._is_linear for transform in transforms)
+        self._mean_needs_variance = nonlinear or (noisy and not strategies)
+
+    def __call__(self, points: list[Tensor], variance: bool, trial: bool = False) -> list[Tensor]:
+        """A trial has the right shapes, but skips the solves that the variance needs."""
+        solves = variance or self._mean_needs_variance
+        for strategy in self.strategies:
+            strategy.with_variance = solves and not trial
+        with settings.skip_posterior_variances(not solves and not hasattr(self.model, "posterior")):
+            outputs = self._distributions(points)
+            moments = [[getattr(output, name) for output in outputs] for name in ("mean", "variance")[: 1 + variance]]
+        return [torch.stack(parts, -1) if self._is_plain_list() else parts[0] for parts in moments]
+
+    def _is_plain_list(self) -> bool:
+        return isinstance(self.model, IndependentModelList) and not hasattr(self.model, "posterior")
+
+    def _distributions(self, points: list[Tensor]) -> list[Any]:
+        if hasattr(self.model, "posterior"):
+            return [self.model.posterior(points[0], **({"observation_noise": True} if self._noisy else {}))]
+        if self._is_plain_list():
+            return [m.likelihood(m(*points)) if self._noisy else m(*points) for m in self.model.models]
+        return [self._likelihood(self.model(*points)) if self._noisy else self.model(*points)]
+
+
+def _in_chunks(moments: _Moments, inputs: Inputs, variance: bool, run: Run) -> list[Tensor]:
+    shapes: dict[int, list[Tensor]] = {}
+
+    def trial(count: int, batched: bool = True) -> None:
+        shapes[count] = moments(inputs.trial(count, batched), variance, trial=True)
+
+    def measure() -> Growth:
+        if inputs.batch_shape and _treats_batches_as_rows(moments, inputs):
+            inputs.flatten()
+        trial(1)  # This fills the caches.
+        return growth_of(trial, 2)
+
+    def give_up() -> None:
+        raise run.ran_out("Free some memory.")
+
+    rows_before = inputs.rows
+    with preserved_random_state(device_of(moments.model)):
+        growth = with_backoff(measure, give_up, run.pool)
+    small, large = shapes[2][0].shape, shapes[4][0].shape
+    axis = next(axis for axis in range(len(small)) if small[axis] != large[axis])
+    stretch = small[axis] // 2  # Some input transforms turn each point into several.
+    shape = (*small[:axis], stretch * inputs.rows, *small[axis + 1 :])
+    results = [torch.empty(shape, dtype=moment.dtype, device="cpu") for moment in shapes[2]]
+    chunks = Chunks(run, *_chunk_size(growth, moments, run))
+    for start, parts in chunks.map(inputs.rows, lambda *span: moments(inputs.chunk(*span), variance)):
+        for result, part in zip(results, parts, strict=True):
+            result.narrow(axis, stretch * start, part.size(axis)).copy_(part.cpu())
+    if not inputs.is_flat:
+        return results
+    batch = list(range(len(inputs.batch_shape)))
+    results = [result.unflatten(axis, (*inputs.batch_shape, stretch * rows_before)) for result in results]
+    return [result.movedim([axis + index for index in batch], batch) for result in results]
+
+
+def _treats_batches_as_rows(moments: _Moments, inputs: Inputs) -> bool:
+    """Whether the model has no batch of its own for X's to broadcast with."""
+    if getattr(moments.model, "_is_ensemble", False):
+        return True
+    two, four = (moments(inputs.trial(count, batched=False), False, trial=True)[0] for count in (2, 4))
+    return len(two) != len(four)
+
+
+def _chunk_size(growth: Growth, moments: _Moments, run: Run) -> tuple[int, int]:
+    """The rows of a chunk, and the bytes of one row."""
+    assert run.budget is not None
+    growth = growth._replace(linear=growth.linear + sum(strategy.row_bytes for strategy in moments.strategies))
+    held = sum(strategy.held_bytes for strategy in moments.strategies)
+    spare = (run.budget - held) / (_HOST_SLACK if run.pool is HOST else 1)
+    ample = max(_AMPLE_ON_HOST if run.pool is HOST else _AMPLE_ON_ACCELERATOR, 4 * growth.constant)
+    allowed = min(spare, max(ample, growth.at(_FEWEST_EFFICIENT_ROWS)))
+    # GPyTorch computes the covariance of each chunk with itself, which is waste once it outweighs the rest.
+    most = max(_FEWEST_EFFICIENT_ROWS, growth.linear / growth.quadratic if growth.quadratic else math.inf)
+    rows = 1
+    while rows < min(most, 2**20) and growth.at(more := math.ceil(1.2 * rows)) <= allowed:
+        rows = more
+    if growth.at(1) > run.budget:
+        raise MemoryBudgetError(int(growth.at(1)), run.budget, "Raise memory_limit or free some memory.")
+    return rows, int(growth.at(1))
