@@ -25,12 +25,12 @@ def step() -> Rows:
 def sizes() -> Rows:
     for n in (200, 500, 1000):
         theirs, ours = fresh(_fit, "botorch", n)[0], fresh(_fit, "safefit", n)[0]
-        yield f"`SingleTaskGP` fit on {n:,} flights", f"{theirs.seconds:.3g} s", f"{ours.seconds:.3g} s"
+        yield f"`SingleTaskGP` fit on {n:,} wages", f"{theirs.seconds:.3g} s", f"{ours.seconds:.3g} s"
 
 
 def whole_fit() -> Rows:
     (theirs, their_loss), (ours, our_loss) = fresh(_fit, "botorch", 3000), fresh(_fit, "safefit", 3000)
-    job = "`SingleTaskGP` fit on 3,000 flights"
+    job = "`SingleTaskGP` fit on 3,000 wages"
     yield job, f"{theirs}, loss {their_loss:.5f}", f"{compared(ours, theirs)}, loss {our_loss:.5f}"
 
 
@@ -51,7 +51,7 @@ def _step(library: str, n: int) -> Cost:
 
 
 def _fit(library: str, n: int) -> tuple[Cost, float]:
-    X, y, *_ = real_table("flights", n)
+    X, y, *_ = real_table("wages", n)
     fitter(library)(_mll(X[:20], y[:20]))
     mll = _mll(X, y)
     with measured() as cost:

@@ -12,16 +12,14 @@ from benchmarks.problems import one_step, plain_exact, synthetic
 GRID = (
     ("rbf", 400, 5, 8, (8, 200)),
     ("rbf", 2000, 2, 8, (12, 24, 64)),
-    ("rbf", 8000, 10, 8, (32, 280, 400)),
-    ("rbf", 12_000, 30, 4, (64, 330, 1000)),
-    ("rbf", 60_000, 5, 8, (150, 600)),
+    ("rbf", 7500, 10, 8, (32, 250, 400)),
+    ("rbf", 11_000, 30, 4, (64, 300)),
+    ("rbf", 36_000, 5, 8, (100, 600)),
     ("matern", 3000, 100, 8, (40, 80)),
-    ("matern", 11_000, 3, 4, (24, 400)),
-    ("matern", 100_000, 10, 4, (400,)),
+    ("matern", 11_000, 3, 4, (24,)),
     ("sum", 1000, 4, 8, (16, 300)),
-    ("sum", 7500, 4, 8, (64, 270, 600)),
-    ("sum", 11_000, 4, 4, (1000,)),
-    ("spectral", 3000, 3, 4, (24, 200)),
+    ("sum", 7500, 4, 8, (64, 600)),
+    ("spectral", 1500, 3, 4, (16, 200)),
     ("sgpr", 60_000, 5, 8, (4000,)),
     ("kiss", 100_000, 2, 4, (4000,)),
 )
@@ -70,6 +68,6 @@ def _case(name: str, n: int, d: int, itemsize: int, limit: int) -> tuple[str, in
     mll = _mll(name, n, d, itemsize)
     plan = safefit.plan(mll, memory_limit=limit)
     with measured() as cost:
-        for _ in range(3 if n < 7000 else 2 if n < 20_000 else 1):
+        for _ in range(3 if n < 7000 else 1):
             one_step("safefit", mll, limit)
     return plan.strategy, plan.estimated_bytes, cost.peak, cost.seconds

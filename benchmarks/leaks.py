@@ -11,10 +11,18 @@ from benchmarks.problems import fitter, loader_case, loader_case_rmse
 
 
 def rows() -> Rows:
+    yield from learning()
+    yield from growth()
+
+
+def learning() -> Rows:
+    yield "Loader case, 128 inducing points", fresh(_loader_error, "botorch"), fresh(_loader_error, "safefit")
+
+
+def growth() -> Rows:
     for job, function in (
-        ("Loader case, 128 inducing points, default call", _loader_error),
         ("Loader case: growth over 2,000 steps", _loader_growth),
-        ("Factorisation loop: growth over 5,000 steps", _factorisation_growth),
+        ("Factorisation loop, 800 × 800 at rank 100: growth over 5,000 steps", _factorisation_growth),
     ):
         yield job, fresh(function, "botorch"), fresh(function, "safefit")
     by_hand, by_steps = fresh(_loop_growth, False), fresh(_loop_growth, True)
@@ -83,8 +91,8 @@ def _factorisation_growth(library: str) -> str:
 
     minimize = (safefit if library == "safefit" else core).torch_minimize
     torch.manual_seed(0)
-    M = torch.rand(2708, 2708)
-    W, H = torch.rand(2708, 100, requires_grad=True), torch.rand(100, 2708, requires_grad=True)
+    M = torch.rand(800, 800)
+    W, H = torch.rand(800, 100, requires_grad=True), torch.rand(100, 800, requires_grad=True)
 
     def closure() -> Any:
         W.grad = H.grad = None

@@ -51,7 +51,7 @@ def budgets() -> Rows:
 
 
 def full_size() -> Rows:
-    yield "Loader case, 4,096 inducing points (upstream: 50 steps)", fresh(_full, "botorch"), fresh(_full, "safefit")
+    yield "Loader case, 4,096 inducing points (upstream: 5 steps)", fresh(_full, "botorch"), fresh(_full, "safefit")
 
 
 def _model(X: torch.Tensor, inducing: int, count: int, likelihood: str = "Gaussian") -> tuple[Any, Any]:
@@ -108,7 +108,7 @@ def _budget(inducing: int, count: int, limit: int, steps: int | None) -> float:
 
 def _full(library: str) -> str:
     model, mll, loader = loader_case(4096)
-    fit, settings = fitter(library), {"step_limit": 50, "stopping_criterion": None}
+    fit, settings = fitter(library), {"step_limit": 5, "stopping_criterion": None}
     with measured() as cost:
         fit(mll, data_loader=loader, optimizer_kwargs=settings if library == "botorch" else None)
     return f"RMSE {loader_case_rmse(model):.3f}, {cost}"

@@ -17,7 +17,7 @@ from safefit._tensors.descent import backward_where_needed
 Solver = Callable[[System, float], Solution]
 
 
-def noise_and_residual(mll: Any, prior: Prior, arguments: tuple[Tensor, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+def noise_and_residual(mll: Any, prior: Prior, arguments: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     marginal = mll.likelihood(prior.without_covariance(), *arguments, **kwargs)
     covariance = marginal.lazy_covariance_matrix
     if not isinstance(covariance, DiagLinearOperator):
