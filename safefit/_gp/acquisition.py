@@ -53,7 +53,8 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
     given = call.arguments
     functions = [f for f in (given["acq_function"], *(given.get("acq_function_sequence") or ())) if f is not None]
     device, options = given["bounds"].device, dict(given.get("options") or {})
-    pending = [getattr(function, "X_pending", None) for function in functions]
+    one_by_one = given.get("sequential") and given["q"] > 1
+    pending = [(function, getattr(function, "X_pending", None)) for function in functions if one_by_one]
 
     def drop_caches() -> None:
         rewrite(functions, [DropCaches()])
@@ -71,9 +72,8 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
 
         def shrink() -> None:
             limits.halve()
-            for function, points in zip(functions, pending, strict=True):
-                if given.get("sequential"):  # The attempt that failed has left its first candidates pending.
-                    function.set_X_pending(points)
+            for function, points in pending:  # The attempt that failed has left its first candidates pending.
+                function.set_X_pending(points)
             drop_caches()
 
         return with_backoff(attempt, shrink, run.pool)

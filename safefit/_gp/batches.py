@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch import settings
+from gpytorch.likelihoods import GaussianLikelihoodWithMissingObs
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
@@ -157,7 +158,8 @@ class Batches:
             raise TypeError(f"{where}: element {index} ({name}) is not a numeric tensor or array.") from error
         if tensor.is_floating_point() or tensor.dtype == torch.bool:
             tensor = tensor.to(self._dtype)
-            require_finite(tensor, f"{where}: element {index} ({name})", may_be_missing=name == "targets")
+            skips_missing = isinstance(self._mll.likelihood, GaussianLikelihoodWithMissingObs) or nan_policy_is_set()
+            require_finite(tensor, f"{where}: element {index} ({name})", name == "targets" and skips_missing)
         return tensor.to(self._device)
 
     def _why_empty(self) -> str:
@@ -175,11 +177,14 @@ class Batches:
         return "data_loader is empty: it yields no batches. Check that its dataset has rows."
 
 
+def nan_policy_is_set() -> bool:
+    return bool(settings.observation_nan_policy.value() != "ignore")
+
+
 def require_finite(tensor: Tensor, what: str, may_be_missing: bool = False) -> None:
     if not tensor.is_floating_point() or bool(tensor.sum().isfinite()):
         return
-    missing_allowed = may_be_missing and settings.observation_nan_policy.value() != "ignore"
-    if count := int((tensor.isinf() if missing_allowed else ~tensor.isfinite()).sum()):
+    if count := int((tensor.isinf() if may_be_missing else ~tensor.isfinite()).sum()):
         raise ValueError(f"{what} has {count} NaN or infinite value(s) in {tensor.dtype}. Drop or impute those rows.")
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
+
 from safefit._gp.arguments import Request, check_request
 from safefit._gp.job import Job
 from safefit._gp.models import is_botorch, trainable
@@ -64,7 +66,7 @@ def fit_gpytorch_mll(
     check_request(mll, request)
     if closure is None:
         job.plan()
-    with job.run as run, chunked_solves(job.accelerated):
+    with job.run as run, chunked_solves(job.accelerated), torch.enable_grad():
         job.prepare()
         fitted = _fit(job, mll, request)
     if run.status == "failed":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from gpytorch.models import ExactGP
 
-from safefit._gp.batches import require_finite
+from safefit._gp.batches import nan_policy_is_set, require_finite
 from safefit._gp.exact.objective import ExactObjective
 from safefit._gp.models import (
     device_of,
@@ -124,6 +124,6 @@ def _check_stored_data(mll: Any) -> None:
         raise ValueError(f"This {type(model).__name__} holds no training inputs and targets. {remedy}")
     for inputs in tensors[:-1]:
         require_finite(inputs.detach(), "The model's train_inputs")
-    require_finite(tensors[-1].detach(), "The model's train_targets", may_be_missing=True)
+    require_finite(tensors[-1].detach(), "The model's train_targets", may_be_missing=nan_policy_is_set())
     if isinstance(model, ExactGP):
         squeeze_stored_targets(model)

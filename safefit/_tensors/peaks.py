@@ -1,13 +1,13 @@
 """The most tensor memory that a piece of work holds at once, backward pass included, on any device."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from safefit._tensors.solves import EagerDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # These copy their matrix once for each member of the batch that it is broadcast over.
 _COPYING = ("linalg_solve_triangular", "cholesky_solve", "triangular_solve", "bmm", "baddbmm", "linalg_cholesky_ex")
@@ -24,7 +24,13 @@ class _Token:
     pass
 
 
-class _Tracker(EagerDispatchMode):
+class _Tracker(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return "torch._dynamo" in sys.modules  # Hiding from torch's compiler imports it, which takes seconds.
+
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0

@@ -31,15 +31,9 @@ def chunked_solves(needed: bool) -> AbstractContextManager[Any]:
     return _ChunkedSolves() if needed else contextlib.nullcontext()
 
 
-class EagerDispatchMode(TorchDispatchMode):
+class _ChunkedSolves(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operation imports torch's compiler, which takes seconds.
-
-
-class _ChunkedSolves(EagerDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         position = _SOLVES.get(getattr(func, "overloadpacket", None))

@@ -135,3 +135,10 @@ def test_a_scope_says_what_holds_its_graphs():
         older += [(weight * step).sum().item() for step in range(212)]
     assert "212 tensors with graphs, held by a list named losses" in str(leaking.report)
     assert clean.report.holders == ()
+
+
+def test_a_wrapped_analytic_function():
+    base = acquisition.LogExpectedImprovement(zoo.build("single task")[0], best_f=1.5)
+    function, bounds = acquisition.FixedFeatureAcquisitionFunction(base, 2, [1], [0.5]), torch.eye(2)[:, 1:].double()
+    ours, theirs = (f(function, bounds, 1, 2, 16)[1] for f in (safefit.optimize_acqf, botorch.optim.optimize_acqf))
+    assert ours.item() == pytest.approx(theirs.item(), rel=1e-3)

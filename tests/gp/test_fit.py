@@ -259,3 +259,9 @@ def test_the_progress_bar_shows_loss_and_memory_only_when_asked(capsys):
     shown = capsys.readouterr().err
     assert "loss=" in shown
     assert "memory=" in shown
+
+
+def test_it_fits_where_gradients_are_off():
+    with torch.no_grad():
+        fitted = safefit.fit_gpytorch_mll(zoo.build("two outputs")[1])
+    assert_same_parameters(fitted, botorch.fit_gpytorch_mll(zoo.build("two outputs")[1]))

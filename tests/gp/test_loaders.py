@@ -141,3 +141,12 @@ def test_the_users_optimiser_limit_and_callback_are_used_as_given():
         losses.append(loss.item())
     assert seen == pytest.approx(losses)
     assert_same_parameters(ours, mll)
+
+
+def test_a_likelihood_for_missing_targets_takes_them():
+    X, Y = zoo.data()
+    Y[::4] = torch.nan
+    model, mll = zoo.plain_variational(X, Y, likelihood=gpytorch.likelihoods.GaussianLikelihoodWithMissingObs())
+    expected = -mll(model(X), Y[:, 0]).item()
+    (step,) = safefit.train_steps(mll, torch.optim.Adam(mll.parameters()), 1, [(X, Y)])
+    assert step.loss == pytest.approx(expected)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from botorch.models import SingleTaskGP
 from botorch.models.transforms import Log
-from botorch.models.transforms.input import InputPerturbation
+from botorch.models.transforms.input import AppendFeatures, InputPerturbation
 
 import safefit
 from safefit._gp.prediction import predict as chunking
@@ -46,6 +46,7 @@ MODELS = zoo.EVERY | {name: exact.TILED[name] for name in ("sum", "keops sum", "
 MODELS |= {
     "log outcome": lambda X, Y: (SingleTaskGP(X, Y.exp(), outcome_transform=Log()), None),
     "perturbed": lambda X, Y: (SingleTaskGP(X, Y, input_transform=InputPerturbation(0.1 * X[:3])), None),
+    "appended": lambda X, Y: (SingleTaskGP(X.repeat(1, 2), Y, input_transform=AppendFeatures(X[:3])), None),
     "two variational outputs": lambda X, Y: zoo.botorch_variational(X, Y.repeat(1, 2)),
 }
 
@@ -92,15 +93,8 @@ def test_several_inputs_and_plain_lists(small_chunks):
 def test_any_kind_of_table(device, tmp_path, small_chunks):
     model, X = zoo.build("normalized", device)[0], points(17)
     np.save(tmp_path / "X.npy", X.numpy())
-    tables = [
-        X,
-        X.to(device),
-        X.numpy(),
-        np.load(tmp_path / "X.npy", mmap_mode="r"),
-        pd.DataFrame(X.numpy()),
-        X.tolist(),
-    ]
-    for table in tables:
+    memmap = np.load(tmp_path / "X.npy", mmap_mode="r")
+    for table in (X, X.to(device), X.numpy(), memmap, pd.DataFrame(X.numpy()), X.tolist()):
         assert_predicts(safefit.predict(model, table), upstream(model, X.to(device)))
     assert not safefit.predict(model, X.clone().requires_grad_()).mean.requires_grad
 

@@ -190,7 +190,9 @@ def _cholesky(model: Survey, tiling: Tiling) -> Engine:
 
 def _iterative_engines(model: Survey, budget: int) -> Iterator[Engine]:
     tilings = _tilings(model)
-    tilings = [tiling for tiling in tilings if _tile_bytes(model, tiling) <= budget / 3] or tilings[-1:]
+    # No matrix product here is large, so on the host a tile is best kept to what the processor's cache holds.
+    largest = min(budget / 3, 24 * MIB) if model.on_host else budget / 3
+    tilings = [tiling for tiling in tilings if _tile_bytes(model, tiling) <= largest] or tilings[-1:]
     rank = model.rank
     while rank > _LOWEST_RANK:
         yield _iterative(model, tilings[0], rank)
@@ -199,8 +201,11 @@ def _iterative_engines(model: Survey, budget: int) -> Iterator[Engine]:
 
 
 def _iterative(model: Survey, tiling: Tiling, rank: int) -> Engine:
-    vectors = model.size * (model.kept * rank + model.group * _CG_COPIES * model.vectors) * model.itemsize
+    bases = model.kept * model.size * rank * model.itemsize
+    vectors = model.group * model.size * _CG_COPIES * model.vectors * model.itemsize
     among_landmarks = _tile_bytes(model, Tiling(rank // model.outputs, rank // model.outputs))
     landmarks = model.group * 8 * rank**2 * 8 + max(0, among_landmarks - _tile_bytes(model, tiling))
     common = _common_bytes(model, tiling)
-    return Engine(Method.ITERATIVE, vectors + landmarks + common, False, tiling, rank, landmarks + common // 2)
+    # The preconditioner is finished before the vectors are made.
+    needed = bases + max(vectors, landmarks) + common
+    return Engine(Method.ITERATIVE, needed, False, tiling, rank, needed - bases - vectors - common // 2)

@@ -20,7 +20,7 @@ from safefit._gp.exact.priors import Prior, Route, forward, lazy_kernel
 from safefit._gp.exact.solver_settings import preconditioner_rank, upstream_iterates, user_chose_iterative
 from safefit._gp.exact.stationary import RBF, recognise
 from safefit._gp.exact.tiles import Tiling
-from safefit._gp.models import device_of, dtype_of, has_custom_loss, likelihood_arguments
+from safefit._gp.models import device_of, dtype_of, likelihood_arguments
 from safefit._memory.backoff import is_out_of_memory
 from safefit._tensors.accelerator import preserved_random_state
 from safefit._tensors.probing import growth_of, scratch_copy
@@ -57,7 +57,8 @@ def survey(mll: Any) -> Survey:
         return dataclasses.replace(shapes, obstacle=obstacle)
     found: dict[str, Any] = {}
     with preserved_random_state(device_of(mll)), torch.no_grad(), use_keops(False), _noting_obstacle(found):
-        _try_out(scratch_copy(mll).train(), found)
+        model, likelihood = scratch_copy((mll.model, mll.likelihood))
+        _try_out(ExactMarginalLogLikelihood(likelihood, model).train(), found)
     return dataclasses.replace(shapes, **found)
 
 
@@ -75,8 +76,8 @@ def _noting_obstacle(found: dict[str, Any]) -> Iterator[None]:
 
 def _obstacle_in_types(mll: Any) -> str:
     model = mll.model
-    if has_custom_loss(mll) or hasattr(model, "custom_fit"):
-        return f"{type(model).__name__} has a loss or a fitting routine of its own"
+    if hasattr(model, "custom_fit"):
+        return f"{type(model).__name__} has a fitting routine of its own"
     if type(mll).forward is not ExactMarginalLogLikelihood.forward or not isinstance(model, ExactGP):
         return f"{type(mll).__name__} is not the exact marginal likelihood"
     if not all(_is_upstreams(mll.likelihood, name) for name in ("marginal", "__call__")):

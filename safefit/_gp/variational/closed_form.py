@@ -175,6 +175,7 @@ class ClosedFormFit:
         # A stream may never end. One with a known length does, whatever num_data says.
         most = math.inf if isinstance(getattr(batches.loader, "dataset", batches.loader), Sized) else 3 * mll.num_data
         for batch in batches.epoch():
+            self._run.show_progress()
             yield with_stored_noise(batch, mll.likelihood)
             if (rows := rows + batch.rows) >= max(most, _LARGEST_SAMPLE):
                 return

@@ -12,7 +12,7 @@ from gpytorch.priors import Prior
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from safefit._gp.batches import Batch
+from safefit._gp.batches import Batch, nan_policy_is_set
 from safefit._gp.exact.priors import lazy_kernel
 from safefit._gp.exact.stationary import Stationary, StationaryTiles, recognise
 from safefit._gp.exact.tiles import Tiling
@@ -111,7 +111,7 @@ def as_sparse_gp(mll: Any) -> SparseGP | None:
         and not q._priors
         and bool(strategy.updated_strategy)
         and not any(_is_network(module) or getattr(module, "_added_loss_terms", None) for module in mll.modules())
-        and gpytorch.settings.observation_nan_policy.value() == "ignore"
+        and not nan_policy_is_set()
         and device_of(mll).type != "mps"  # It has no float64.
     )
     return SparseGP(mll, strategy) if qualifies else None

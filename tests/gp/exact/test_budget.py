@@ -82,10 +82,11 @@ def test_the_peak_on_the_host_stays_inside_the_budget():
     assert all(0.1 < float(share) <= 1 for share in python(code).split())
 
 
-def test_out_of_memory_moves_to_the_lean_engine_with_the_same_result(simulated):
+@pytest.mark.parametrize("name", ["single task", "two outputs"])
+def test_out_of_memory_moves_to_the_lean_engine_with_the_same_result(name, simulated):
     options = {"optimizer_kwargs": {"options": {"maxiter": 4}}}
-    expected = safefit.fit_gpytorch_mll(exact.build("single task", 300), **options)
-    mll = exact.build("single task", 300, "simulated")
+    expected = safefit.fit_gpytorch_mll(exact.build(name, 300), **options)
+    mll = exact.build(name, 300, "simulated")
     before = simulated.live
     zoo.sabotage(mll.model, 3, lambda mean: setattr(simulated, "limit", before + 2 * 300**2 * 8) or mean)
 
