@@ -2,11 +2,13 @@
 
 import dataclasses
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 from safefit._gp.exact.keops import keops_failure, keops_product
-from safefit._gp.exact.planning import SMALL, Engine, Method, Survey, ladder
+from safefit._gp.exact.planning import SMALL, Engine, Method, Structure, Survey, ladder
 from safefit._gp.exact.priors import Route
+from safefit._gp.exact.solver_settings import structure_kept
 from safefit._gp.exact.stationary import Product
 from safefit._gp.exact.survey import outline, survey
 from safefit._gp.models import device_of
@@ -63,6 +65,9 @@ class Choice:
             f"A Cholesky factorisation of {self.model.size:,} rows does not fit in memory, so {result} by "
             "conjugate gradients. Allow more memory for the exact result."
         )
+
+    def structure_kept(self) -> AbstractContextManager[None]:
+        return structure_kept(interpolated=self.model.structure is Structure.ITERATIVE)
 
     def product(self) -> Product | None:
         """The fastest product that works here and fits. None stands for tiles."""

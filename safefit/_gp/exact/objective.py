@@ -12,7 +12,6 @@ from safefit._gp.exact.iterative import solve_iteratively
 from safefit._gp.exact.loss import Solver, backward_loss
 from safefit._gp.exact.planning import Method
 from safefit._gp.exact.priors import Prior, Route
-from safefit._gp.exact.solver_settings import structure_kept
 from safefit._gp.models import device_of
 from safefit._gp.objectives import UpstreamObjective
 from safefit._memory.host import HOST
@@ -56,7 +55,7 @@ class ExactObjective(UpstreamObjective):
             HOST.trim()  # The last evaluation's matrix may have left a hole that this one's does not fit into.
         if engine.method is Method.STRUCTURE:
             # GPyTorch draws its probe vectors from the global generator. Fixing them makes the loss a function.
-            with structure_kept(), preserved_random_state(device_of(self.mll), seed=0):
+            with self._choice.structure_kept(), preserved_random_state(device_of(self.mll), seed=0):
                 return super().backward(weight, kwargs)
         # Inside a tile, a KeOps kernel would compile a formula for every new shape.
         with use_keops(False):

@@ -143,7 +143,8 @@ def _structure_bytes(model: Survey) -> int:
     if model.structure is Structure.KRONECKER:
         eigenproblem = 8 * model.matrices * model.points**2 * 8  # GPyTorch solves it in float64.
         return int(model.covariance.at(model.points) + eigenproblem + vectors)
-    return int(3 * model.covariance.at(model.points) + vectors)
+    passes = 3 if model.structure is Structure.LOW_RANK else 2
+    return int(passes * model.covariance.at(model.points) + vectors)
 
 
 def _tilings(model: Survey) -> list[Tiling]:

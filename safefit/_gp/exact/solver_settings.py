@@ -9,6 +9,7 @@ from linear_operator import settings
 GPYTORCH_CHOLESKY_SIZE = 800
 _DEFAULT_CHOLESKY_SIZES = (GPYTORCH_CHOLESKY_SIZE, 4096)
 _DEFAULT_TOLERANCE, _DEFAULT_RANK = 1, 15
+_UNPRECONDITIONED_LANCZOS = 60
 # Up to here a Cholesky step costs about as much as GPyTorch's dense CG, and it is exact.
 CHOLESKY_IS_AS_FAST = 10_000
 
@@ -38,12 +39,20 @@ def preconditioner_rank(size: int) -> int:
 
 
 @contextlib.contextmanager
-def structure_kept() -> Iterator[None]:
+def structure_kept(interpolated: bool) -> Iterator[None]:
     """GPyTorch's own defaults. With BoTorch's, every structured covariance is made dense."""
     largest = min(settings.max_cholesky_size.value(), GPYTORCH_CHOLESKY_SIZE)
     roots = settings.fast_computations.covar_root_decomposition.on()
-    with (
-        settings.fast_computations(covar_root_decomposition=roots, log_prob=True, solves=True),
-        settings.max_cholesky_size(largest),
-    ):
+    wanted = [settings.fast_computations(roots, log_prob=True, solves=True), settings.max_cholesky_size(largest)]
+    if interpolated:
+        # Differentiating its preconditioner takes 150 KB a row in two dimensions, and more iterations cost little.
+        lanczos = max(settings.max_lanczos_quadrature_iterations.value(), _UNPRECONDITIONED_LANCZOS)
+        wanted += [
+            settings.max_preconditioner_size(0),
+            settings.cg_tolerance(training_tolerance()),
+            settings.max_lanczos_quadrature_iterations(min(lanczos, settings.max_cg_iterations.value())),
+        ]
+    with contextlib.ExitStack() as stack:
+        for setting in wanted:
+            stack.enter_context(setting)
         yield

@@ -17,7 +17,6 @@ from safefit._gp.exact.choice import Choice
 from safefit._gp.exact.loss import noise_and_residual
 from safefit._gp.exact.planning import Method
 from safefit._gp.exact.priors import Prior
-from safefit._gp.exact.solver_settings import structure_kept
 from safefit._gp.exact.system import System
 from safefit._gp.models import mll_for
 from safefit._gp.prediction.solvers import Factorised, Iterated
@@ -50,7 +49,7 @@ class MarginalStrategy:
             run.fall_back(fallback)
         if self._choice.engine.method is Method.STRUCTURE:
             # BoTorch would switch on a low-rank estimate of the variance.
-            with structure_kept(), settings.fast_pred_var(False):
+            with self._choice.structure_kept(), settings.fast_pred_var(False):
                 yield
         elif self._choice.engine.method is Method.UPSTREAM:
             yield

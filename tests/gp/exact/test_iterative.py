@@ -162,6 +162,13 @@ def test_kiss_gp_keeps_its_structure_when_a_dense_matrix_does_not_fit():
     assert math.sqrt(model.likelihood.noise.item()) == pytest.approx(0.2, rel=0.1)
 
 
+def test_kiss_gp_stays_inside_its_budget_where_gpytorch_would_precondition(simulated):
+    _, mll = zoo.PLAIN["kiss"](*(tensor.to("simulated") for tensor in zoo.data(2500)))
+    with pytest.warns(safefit.FallbackWarning):
+        exact.by_safefit(mll, "60MiB")
+    assert safefit.report(mll).peak_bytes <= 60 * 2**20
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 def test_a_whole_step_at_a_million_points():
