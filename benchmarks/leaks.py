@@ -21,12 +21,12 @@ def learning() -> Rows:
 
 def growth() -> Rows:
     for job, function in (
-        ("Loader case: growth over 2,000 steps", _loader_growth),
+        ("Loader case: growth over 2,000 steps (upstream: 250)", _loader_growth),
         ("Factorisation loop, 800 × 800 at rank 100: growth over 5,000 steps", _factorisation_growth),
     ):
         yield job, fresh(function, "botorch"), fresh(function, "safefit")
     by_hand, by_steps = fresh(_loop_growth, False), fresh(_loop_growth, True)
-    yield "Loader case, in a loop that keeps its losses: growth over 2,000 steps", by_hand, by_steps
+    yield "Loader case, in a loop that keeps its losses: growth over 2,000 steps (by hand: 250)", by_hand, by_steps
 
 
 def _loader_error(library: str) -> str:
@@ -51,12 +51,13 @@ def _growth(steps: int, run: Callable[[Callable[[int], None]], Any]) -> str:
 
 def _loader_growth(library: str) -> str:
     _, mll, loader = loader_case(128)
+    steps = 2000 if library == "safefit" else 250
 
     def run(after: Callable[[int], None]) -> None:
-        settings = {"step_limit": 2000, "stopping_criterion": None, "callback": lambda _, result: after(result.step)}
+        settings = {"step_limit": steps, "stopping_criterion": None, "callback": lambda _, result: after(result.step)}
         fitter(library)(mll, data_loader=loader, optimizer_kwargs=settings)
 
-    return _growth(2000, run)
+    return _growth(steps, run)
 
 
 def _loop_growth(safe: bool) -> str:
@@ -71,7 +72,7 @@ def _loop_growth(safe: bool) -> str:
             after(len(losses))
 
     def by_hand(after: Callable[[int], None]) -> None:
-        while len(losses) < 2000:
+        while len(losses) < 250:
             for x, y in loader:
                 optimizer.zero_grad()
                 (loss := -mll(model.model(x), y[:, 0])).backward()
@@ -81,7 +82,7 @@ def _loop_growth(safe: bool) -> str:
                 losses.append(loss)
                 after(len(losses))
 
-    return _growth(2000, by_steps if safe else by_hand)
+    return _growth(2000, by_steps) if safe else _growth(250, by_hand)
 
 
 def _factorisation_growth(library: str) -> str:
