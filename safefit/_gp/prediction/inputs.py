@@ -73,7 +73,7 @@ def _columns_of(model: Any) -> list[int]:
     """The numbers of columns that the model takes, as far as they can be known."""
     if members := getattr(model, "models", None):
         return _columns_of(members[0])
-    transforms = getattr(getattr(model, "input_transform", None), "modules", list)()
+    transforms: Any = getattr(getattr(model, "input_transform", None), "modules", list)()
     if any(not getattr(transform, "transform_on_train", True) for transform in transforms):
         return []  # It may add columns to test points only.
     if hasattr(model, "num_non_task_features"):
