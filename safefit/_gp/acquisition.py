@@ -60,14 +60,15 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
         rewrite(functions, [DropCaches()])
 
     with Run(pool_of(device), parse_limit(memory_limit), tidy=drop_caches) as run, chunked_solves(device.type != "cpu"):
-        limits = _Limits(given, options, run)
+        garbage = _Garbage(functions, run)
+        limits = _Limits(given, options, run, garbage)
 
         def attempt() -> tuple[Tensor, Tensor | None]:
             sized = dict(limits.sized_for(functions))
             if (inner := sized.pop("raw_inner_samples", _INNER_SAMPLES)) < _INNER_SAMPLES:
                 given["ic_generator"] = functools.partial(_knowledge_gradient_starts, inner)
             given["options"] = sized | options
-            with _collecting_between_calls(functions, run, always=limits.ran_out):
+            with garbage.collected_between_calls():
                 return optimize.optimize_acqf(*call.args, **call.kwargs)
 
         def shrink() -> None:
@@ -92,50 +93,55 @@ def _knowledge_gradient_starts(inner_samples: int, *, options: dict[str, Any], *
     return gen_one_shot_kg_initial_conditions(options=options | {"raw_inner_samples": inner_samples}, **kwargs)
 
 
-@contextlib.contextmanager
-def _collecting_between_calls(functions: list[Any], run: Run, always: bool) -> Iterator[None]:
+class _Garbage:
     """Each call of a look-ahead function leaves a fantasy model behind in a reference cycle."""
-    assert run.budget is not None
-    allowed, floor = min(_GARBAGE_SHARE * run.budget, _MOST_GARBAGE), run.pool.used()
 
-    def collect(*_: Any) -> None:
-        nonlocal floor
-        if always or run.pool.used() > floor + allowed:
-            collect_young(module for function in functions for module in function.modules())
+    def __init__(self, functions: list[Any], run: Run) -> None:
+        assert run.budget is not None
+        self.always = False
+        self._functions, self._pool = functions, run.pool
+        self._allowed, self._floor = min(_GARBAGE_SHARE * run.budget, _MOST_GARBAGE), run.pool.used()
+
+    def collect(self, *_: Any) -> None:
+        """Cheaply if that is enough, and only once there is more than its share of the budget."""
+        if self.always or self._pool.used() > self._floor + self._allowed:
+            collect_young(module for function in self._functions for module in function.modules())
             HOST.trim()
-        if run.pool.used() > floor + allowed:
+        if self._pool.used() > self._floor + self._allowed:
             reclaim_everything()
-            floor = run.pool.used()
+            self._floor = self._pool.used()
+        self._floor = min(self._floor, self._pool.used())
 
-    with contextlib.ExitStack() as hooks:
-        for function in functions:
-            hooks.enter_context(function.register_forward_pre_hook(collect))
-        yield
+    @contextlib.contextmanager
+    def collected_between_calls(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for function in self._functions:
+                hooks.enter_context(function.register_forward_pre_hook(self.collect))
+            yield
 
 
 class _Limits:
     """The options that the user left open."""
 
-    def __init__(self, given: dict[str, Any], options: dict[str, Any], run: Run) -> None:
+    def __init__(self, given: dict[str, Any], options: dict[str, Any], run: Run, garbage: _Garbage) -> None:
         assert run.budget is not None
         self._given, self._options, self._run, self._budget = given, options, run, run.budget
         self._limits: dict[str, int] | None = None
-        self.ran_out = False
+        self._garbage = garbage
 
     def sized_for(self, functions: list[Any]) -> dict[str, int]:
         if self._limits is None:
             with preserved_random_state(self._given["bounds"].device):
                 each = [self._measure(function) for function in functions]
-            collect_young(module for function in functions for module in function.modules())
             self._limits = {name: min(limits.get(name, size) for limits in each) for name, size in each[0].items()}
         return self._limits
 
     def halve(self) -> None:
         limits = self._limits or {}
         halved = {name: max(self._least(name), size // 2) for name, size in limits.items()}
-        if halved == limits and self.ran_out:
+        if halved == limits and self._garbage.always:
             raise self._run.ran_out("Free some memory, or lower q or the number of samples.")
-        self._limits, self.ran_out = halved, True
+        self._limits, self._garbage.always = halved, True
 
     def _least(self, name: str) -> int:
         return self._options.get("num_inner_restarts", _INNER_RESTARTS) if name == "raw_inner_samples" else 1
@@ -178,6 +184,7 @@ class _Limits:
         """How many fit. A second trial spreads what all of them share over more of them."""
         count = 1
         for _ in range(2):
+            self._garbage.collect()
             most = room * count // max(1, self._held(peak_of(lambda: work(count))))  # noqa: B023
             if most >= wanted or most <= count:
                 break
