@@ -24,8 +24,12 @@ def points() -> Rows:
 
 
 def acquisitions() -> Rows:
-    for name, n, raw in (("qLogNEI", 500, 1024), ("qLogNEHVI", 100, 256), ("qKG", 200, 64), ("qNIPV", 200, 256)):
-        (theirs, their_value), (ours, value) = (fresh(_optimise, lib, name, n, raw) for lib in ("botorch", "safefit"))
+    cases = ("qLogNEI", 500, 1024, 3), ("qLogNEHVI", 100, 256, 1), ("qKG", 200, 64, 1), ("qNIPV", 200, 256, 1)
+    for name, n, raw, repeats in cases:
+        runs = [[fresh(_optimise, library, name, n, raw) for library in ("botorch", "safefit")] for _ in range(repeats)]
+        (theirs, their_value), (ours, value) = (
+            min(side, key=lambda run: run[0].seconds) for side in zip(*runs, strict=True)
+        )
         job = f"{name}, n = {n}, q = 2, {raw:,} raw samples, inside 128 MiB"
         yield job, f"{theirs}, value {their_value:.4f}", f"{ours}, value {value:.4f}"
 
@@ -66,6 +70,7 @@ def _optimise(library: str, name: str, n: int, raw_samples: int) -> tuple[Cost, 
             return float(optim.optimize_acqf(*arguments)[1])
         return float(safefit.optimize_acqf(*arguments, memory_limit="128MiB")[1])
 
+    torch.manual_seed(0)
     optimise(prepared(20), 16, 2)
     function = prepared(n)
     with measured() as cost:

@@ -6,7 +6,11 @@ import torch
 from hypothesis import settings
 
 # BoTorch changes GPyTorch's solvers when it is imported, so every test gets it. Those that need it absent use `python`.
-import botorch  # isort: skip  # noqa: F401
+import botorch.acquisition.multi_objective.logei  # isort: skip
+
+# BoTorch would compile an optional C++ kernel for a minute, under a lock file in the home folder. torch waits for ever
+# for one that a killed process has left behind.
+botorch.acquisition.multi_objective.logei._load_attempted = True
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -16,6 +20,10 @@ if not torch.cuda.is_available():
     # Autograd starts its device threads at the first backward pass, so the device has to exist by then. It would
     # displace CUDA as torch's accelerator, so a machine has one or the other.
     from tests.support import simulated_device
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The tests run many hundreds of full collections, and most of each would go on the imports.
 
 
 @pytest.fixture(autouse=True)

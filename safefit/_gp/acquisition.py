@@ -15,7 +15,7 @@ from torch import Tensor
 from safefit._memory.backoff import with_backoff
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.graph import rewrite
-from safefit._memory.host import HOST
+from safefit._memory.host import HOST, HOST_SLACK
 from safefit._memory.reclaim import reclaim_everything
 from safefit._memory.run import Run
 from safefit._memory.sizes import MIB, MemoryLimit, parse_limit
@@ -28,7 +28,6 @@ from safefit._tensors.probing import scratch_copy
 from safefit._tensors.solves import chunked_solves
 
 _UPSTREAM = inspect.signature(optimize.optimize_acqf)
-_HOST_SLACK = 1.5
 # On the host, scoring more raw samples at once than this holds is no faster.
 _AMPLE_ON_HOST = 128 * MIB
 _TRIAL_BATCH = 8
@@ -174,25 +173,29 @@ class _Limits:
             limits["batch_limit"] = self._most(with_gradient, room, given["num_restarts"])
         if "init_batch_limit" not in options and given.get("raw_samples"):
             ample = min(room, _AMPLE_ON_HOST) if self._run.pool is HOST else room
-            limits["init_batch_limit"] = self._most(score, max(ample, first), given["raw_samples"])
+            limits["init_batch_limit"] = self._most(score, max(ample, first), given["raw_samples"], first)
         if isinstance(twin, qKnowledgeGradient) and not (options.get("raw_inner_samples") or given.get("ic_generator")):
             inner = torch.no_grad()(lambda count: twin.model.posterior(self._points(count, 1)).mean)
             limits["raw_inner_samples"] = max(self._least("raw_inner_samples"), self._most(inner, room, _INNER_SAMPLES))
         return limits
 
-    def _most(self, work: Callable[[int], object], room: int, wanted: int) -> int:
-        """How many fit. A second trial spreads what all of them share over more of them."""
-        count = 1
-        for _ in range(2):
+    def _most(self, work: Callable[[int], object], room: int, wanted: int, one: int | None = None) -> int:
+        """How many fit, if `one` bytes are enough for one. A second trial spreads what they share over several."""
+
+        def trial(count: int) -> int:
             self._garbage.collect()
-            most = room * count // max(1, self._held(peak_of(lambda: work(count))))  # noqa: B023
-            if most >= wanted or most <= count:
-                break
+            return max(1, self._held(peak_of(lambda: work(count))))
+
+        most = 0 if one is None else room // max(1, one)
+        if most < 2:
+            most = room // trial(1)
+        if 1 < most < wanted:
             count = min(most, _TRIAL_BATCH)
+            most = room * count // trial(count)
         return max(1, min(wanted, most))
 
     def _held(self, peak: int) -> int:
-        return int(peak * (_HOST_SLACK if self._run.pool is HOST else 1))
+        return int(peak * (HOST_SLACK if self._run.pool is HOST else 1))
 
     def _points(self, count: int, q: int) -> Tensor:
         lower, upper = self._given["bounds"].nan_to_num(posinf=1, neginf=0)

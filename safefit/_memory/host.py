@@ -14,6 +14,8 @@ from safefit._memory.sizes import MIB
 
 # glibc keeps freed arrays below this size for reuse, in holes that later ones do not always fit.
 POOLED_BELOW = 32 * MIB
+# Resident bytes for each byte of arrays that come and go in those holes.
+HOST_SLACK = 1.5
 
 
 class Host:

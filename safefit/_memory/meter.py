@@ -24,7 +24,9 @@ class Meter:
         self.pool = pool
         self.start = self._highest = pool.used()
         self._record = pool.high_water()
-        self._stopped = threading.Event()
+        # Not an Event: the collector may call `stop` on the sampler's thread, while that holds the Event's own lock.
+        self._running = threading.Lock()
+        self._running.acquire()
         self._sampler = threading.Thread(target=self._watch, name="safefit-meter", daemon=True)
         self._sampler.start()
 
@@ -36,7 +38,7 @@ class Meter:
 
     def stop(self) -> int:
         """Stop watching, and return the peak above the start."""
-        self._stopped.set()
+        self._running.release()
         # The cyclic collector can finish an abandoned loop on any thread, this one's own included.
         if threading.current_thread() is not self._sampler:
             self._sampler.join()
@@ -49,7 +51,7 @@ class Meter:
 
     def _watch(self) -> None:
         after_trim = self._trim_before / 2
-        while not self._stopped.wait(_SAMPLE_SECONDS):
+        while not self._running.acquire(timeout=_SAMPLE_SECONDS):
             if self.held() > (2 * after_trim + max(self._trim_before, 1.1 * after_trim)) / 3:
                 self.pool.trim()
                 after_trim = max(self.held(), self._trim_before / 2)

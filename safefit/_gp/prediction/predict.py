@@ -17,7 +17,7 @@ from safefit._gp.prediction.memo import Memo
 from safefit._gp.prediction.strategy import MarginalStrategy
 from safefit._memory.backoff import Chunks, with_backoff
 from safefit._memory.errors import MemoryBudgetError
-from safefit._memory.host import HOST
+from safefit._memory.host import HOST, HOST_SLACK
 from safefit._memory.rows import Prediction
 from safefit._memory.run import Run
 from safefit._memory.sizes import GIB, MIB, Limit
@@ -26,9 +26,8 @@ from safefit._tensors.probing import Growth, growth_of
 from safefit._tensors.solves import chunked_solves
 
 # Larger chunks are no faster, unless what every chunk repeats is larger still.
-_AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 24 * MIB, GIB
+_AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 12 * MIB, GIB
 _FEWEST_EFFICIENT_ROWS = 256
-_HOST_SLACK = 1.5
 
 
 def predict_gp(model: Any, X: Any, noisy: bool, variance: bool, limit: Limit, progress: bool | str) -> Prediction:
@@ -156,7 +155,7 @@ def _chunk_size(growth: Growth, moments: _Moments, run: Run) -> tuple[int, int]:
     assert run.budget is not None
     growth = growth._replace(linear=growth.linear + sum(strategy.row_bytes for strategy in moments.strategies))
     held = sum(strategy.held_bytes for strategy in moments.strategies)
-    spare = (run.budget - held) / (_HOST_SLACK if run.pool is HOST else 1)
+    spare = (run.budget - held) / (HOST_SLACK if run.pool is HOST else 1)
     ample = max(_AMPLE_ON_HOST if run.pool is HOST else _AMPLE_ON_ACCELERATOR, 4 * growth.constant)
     allowed = min(spare, max(ample, growth.at(_FEWEST_EFFICIENT_ROWS)))
     # GPyTorch computes the covariance of each chunk with itself, which is waste once it outweighs the rest.
