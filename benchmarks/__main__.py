@@ -3,7 +3,18 @@
 import argparse
 import importlib
 
-NAMES = ("leaks", "small_fits", "exact", "matrix_free", "exact_budgets", "variational", "prediction", "loops")
+NAMES = (
+    "leaks",
+    "small_fits",
+    "exact",
+    "matrix_free",
+    "exact_budgets",
+    "variational",
+    "prediction",
+    "loops",
+    "boosting",
+    "boosting_budgets",
+)
 
 
 def main() -> None:

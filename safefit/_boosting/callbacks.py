@@ -1,7 +1,8 @@
 """XGBoost's own callbacks remember their last fit: a reused EarlyStopping ends the next one after a round."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from xgboost.callback import EarlyStopping, TrainingCallback, TrainingCheckPoint
 
@@ -23,3 +24,21 @@ def fresh_callbacks(callbacks: Iterable[TrainingCallback] | None) -> Iterator[No
         # The direction was inferred from this fit's metric, and the next fit may use another.
         for callback in undecided:
             callback.maximize = None
+
+
+def rewinder(callbacks: Iterable[TrainingCallback] | None) -> Callable[[], None]:
+    """A function that puts the callbacks' attributes back as they are now, with the lists, dicts and sets in them."""
+    contents: dict[int, tuple[Any, Any]] = {}
+    pending: list[Any] = [vars(callback) for callback in callbacks or ()]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list | dict | set) and id(item) not in contents:
+            contents[id(item)] = item, item.copy()
+            pending += item.values() if isinstance(item, dict) else item
+
+    def rewind() -> None:
+        for container, saved in contents.values():
+            container.clear()
+            container.extend(saved) if isinstance(container, list) else container.update(saved)
+
+    return rewind

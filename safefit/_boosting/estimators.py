@@ -1,79 +1,58 @@
 """The drop-ins for XGBoost's scikit-learn estimators."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import xgboost
 
-from safefit._boosting.boosters import move_to_cpu, names_accelerator
-from safefit._boosting.callbacks import fresh_callbacks
-from safefit._memory.errors import warn
-from safefit._memory.host import HOST
-from safefit._memory.run import Run
-from safefit._memory.sizes import MemoryLimit, format_bytes, parse_limit
+from safefit._boosting.boosters import names_accelerator
+from safefit._boosting.fit import Fit
+from safefit._boosting.predict import without_buffers
+from safefit._memory.sizes import MemoryLimit
 from safefit._memory.tracebacks import unpinning
 
-Fit = TypeVar("Fit", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _DIFFERENCES = """
 
     It takes every argument of `xgboost.{name}`, grows the same trees, and differs in these ways:
 
-    1. After `fit` the booster is on the CPU. `get_params()` keeps `device`, so a clone or a refit trains there again.
-    2. Memory is released after `fit`, also after an error, and `safefit.report(estimator)` says what it took.
-    3. XGBoost's own callbacks start fresh at each `fit`.
+    1. `fit` stays inside `memory_limit`, and starts again with less if memory runs out: at last on the CPU.
+    2. `fit(batches)` takes a re-iterable of (X, y) or (X, y, weight), and so does each item of `eval_set`.
+    3. After `fit` the booster is on the CPU. `get_params()` keeps `device`, so a clone or a refit trains there again.
+    4. Memory is released after `fit`, also after an error, and `safefit.report(estimator)` says what it took.
+    5. XGBoost's own callbacks start fresh at each `fit`, and predicting leaves no buffer behind.
 
     Args:
-        memory_limit: Extra host memory for `fit`. A fit that takes more warns afterwards; it is not held back.
+        memory_limit: Extra working memory that `fit` may take: bytes, a string such as "512MiB", or a float in
+            (0, 1] as a share of what is free. None is a safe share of what is free.
         to_cpu: Pass False to leave the booster on the device that it trained on.
     """
 
 
-def _safe(upstream_fit: Fit) -> Fit:
+def _safe(upstream_fit: Callable[..., Any]) -> Any:
     """Wrap a `fit`, keeping its signature: scikit-learn reads it to find `sample_weight` and to route metadata."""
+    own, X, y, *options = inspect.signature(upstream_fit).parameters.values()
+    signature = inspect.Signature([own, X, y.replace(default=None), *options])
 
     @functools.wraps(upstream_fit)
-    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Not get_params(): each call of it draws from a `random_state` that is a generator.
-        limit = parse_limit(self.memory_limit)
-        accelerated = names_accelerator(self.device)
-        run = Run(HOST, limit if limit.given else None, models=[self])
-        run.used_other_accelerator = accelerated
-        with run, fresh_callbacks(self.callbacks):
-            run.strategy = f"XGBoost, in memory, on {self.device or 'cpu'}"
-            earlier_rounds = _rounds_in(kwargs.get("xgb_model"))
-            upstream_fit(self, *args, **kwargs)
-            booster = self.get_booster()
-            # A continued model brings its own device. Training has already emptied the buffers.
-            if self.to_cpu and (accelerated or earlier_rounds):
-                move_to_cpu(booster)
-            run.steps = booster.num_boosted_rounds() - earlier_rounds
-            run.end("finished", _stop_reason(booster, run.steps, self.get_num_boosting_rounds()))
-        if run.budget is not None and run.report.peak_bytes > run.budget:
-            warn(
-                f"The fit took {format_bytes(run.report.peak_bytes)}, which is over memory_limit "
-                f"({format_bytes(run.budget)}). Lower max_depth, max_bin or max_cached_hist_node.",
-                RuntimeWarning,
-            )
+    def fit(self: Any, X: Any, y: Any = None, **options: Any) -> Any:
+        signature.bind(self, X, y, **options)
+        Fit(self, upstream_fit, {"X": X, "y": y, **options}).run()
         return self
 
-    return cast(Fit, unpinning(fit))
+    fit.__signature__ = signature  # type: ignore[attr-defined]
+    return unpinning(fit)
 
 
-def _rounds_in(model: Any) -> int:
-    if model is None:
-        return 0
-    if isinstance(model, xgboost.XGBModel):
-        model = model.get_booster()
-    return (model if isinstance(model, xgboost.Booster) else xgboost.Booster(model_file=model)).num_boosted_rounds()
+def _bufferless(upstream_method: Method) -> Method:
+    @functools.wraps(upstream_method)
+    def method(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
+        return without_buffers(self, X, lambda model, X: upstream_method(model, X, *args, **kwargs))
 
-
-def _stop_reason(booster: xgboost.Booster, rounds: int, planned: int) -> str:
-    if rounds >= planned:
-        return "all rounds were trained"
-    best = booster.attr("best_iteration")
-    return "a callback stopped it" if best is None else f"early stopping, with the best score at round {best}"
+    return cast(Method, method)
 
 
 class _Safe:
@@ -87,6 +66,9 @@ class _Safe:
         if cls.__module__ == __name__:
             cls.__module__ = "safefit"  # Pickles name only public names.
             cls.__doc__ = (cls.__doc__ or "") + _DIFFERENCES.format(name=cls.__name__)
+            for name in ("predict", "predict_proba", "apply"):
+                if hasattr(cls, name):
+                    setattr(cls, name, _bufferless(getattr(cls, name)))
 
     def get_xgb_params(self) -> dict[str, Any]:
         """The parameters for the native library, which knows nothing of safefit's."""

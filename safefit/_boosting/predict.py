@@ -1,19 +1,48 @@
-"""An XGBoost estimator's predictions, in chunks."""
+"""An XGBoost estimator's predictions: in chunks, and with no buffer left behind."""
 
+import copy
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import scipy.sparse
+import xgboost
 
-from safefit._boosting.boosters import drop_buffers
 from safefit._memory.backoff import Chunks
 from safefit._memory.host import HOST
-from safefit._memory.rows import Prediction, as_table, rows_of
+from safefit._memory.rows import Prediction, as_table, forget_pages, rows_of
 from safefit._memory.run import Run
 from safefit._memory.sizes import MIB, Limit
 
 # A chunk may be converted twice on its way in, and its margins are copied on their way out.
 _BYTES_A_VALUE = 24
 _LARGEST_CHUNK = 64 * MIB
+# A buffer of this many values is smaller than one tree, and freeing it would double the time of a small prediction.
+_NEGLIGIBLE_VALUES = 256
+# A thread's heap keeps what it has freed. From here on that matters, and copying the model is quick beside predicting.
+_WORTH_A_COPY = 2**18
+
+
+def without_buffers(estimator: Any, X: Any, predict: Callable[[Any, Any], Any]) -> Any:
+    """`predict(estimator, X)`. A booster keeps its last result for each thread, so this uses a thread or a booster
+    that then ends. `Booster.reset` would free the result too, but is not safe beside other threads."""
+    rows = X.shape[0] if getattr(X, "shape", None) else len(X) if isinstance(X, list | tuple) else _WORTH_A_COPY
+    values = rows * max(1, vars(estimator).get("n_classes_", 0) - 1)
+    if values <= _NEGLIGIBLE_VALUES:
+        return predict(estimator, X)
+    if values > _WORTH_A_COPY or estimator.booster == "gblinear":
+        twin = copy.copy(estimator)
+        twin._Booster = estimator.get_booster().copy()
+        return predict(twin, X)
+    configuration = xgboost.get_config()  # It belongs to the thread, too.
+
+    def work() -> Any:
+        xgboost.set_config(**configuration)
+        return predict(estimator, X.tocsr() if scipy.sparse.issparse(X) else X)
+
+    with ThreadPoolExecutor(1, "safefit-predict") as thread:
+        return thread.submit(work).result()
 
 
 def predict_in_chunks(model: Any, X: Any, limit: Limit, progress: bool | str) -> Prediction:
@@ -21,14 +50,15 @@ def predict_in_chunks(model: Any, X: Any, limit: Limit, progress: bool | str) ->
     table = table.tocsr() if hasattr(table, "tocsr") else table
     if len(table.shape) != 2 or table.shape[1] != booster.num_features():
         raise ValueError(f"X has shape {tuple(table.shape)}, but the model takes {booster.num_features()} columns.")
-    row = _BYTES_A_VALUE * (table.shape[1] + getattr(model, "n_classes_", 1))
-    with Run(HOST, limit, tidy=lambda: drop_buffers(booster), progress=progress) as run:
+    classes = getattr(model, "n_classes_", 1)
+    row = _BYTES_A_VALUE * (table.shape[1] + classes)
+    with Run(HOST, limit, progress=progress) as run:
         assert run.budget is not None
-        chunks, mean = Chunks(run, min(run.budget, _LARGEST_CHUNK) // row, row), None
+        chunks, mean = Chunks(run, min(min(run.budget, _LARGEST_CHUNK) // row, _WORTH_A_COPY // classes), row), None
         for start, part in chunks.map(table.shape[0], lambda *span: model.predict(rows_of(table, *span))):
-            part = part.get() if hasattr(part, "get") else part  # CuPy's way to the host.
             mean = np.empty((table.shape[0], *part.shape[1:]), part.dtype) if mean is None else mean
             mean[start : start + len(part)] = part
+            forget_pages(table)
         if mean is None:
             mean = model.predict(np.zeros((1, table.shape[1]), np.float32), validate_features=False)[:0]
     return Prediction(mean, None)

@@ -16,6 +16,8 @@ from safefit._memory.sizes import MIB
 POOLED_BELOW = 32 * MIB
 # Resident bytes for each byte of arrays that come and go in those holes.
 HOST_SLACK = 1.5
+# For Python's own objects and the allocator's rounding.
+HOST_MARGIN = 3 * MIB
 
 
 class Host:

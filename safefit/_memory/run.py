@@ -54,7 +54,7 @@ class Run:
         self._accelerators = accelerators
         self._progress = Progress(progress)
 
-    def advance(self, loss: float) -> None:
+    def advance(self, loss: float | None) -> None:
         """Count one step or one evaluation of the loss."""
         self.steps += 1
         self.loss = loss

@@ -41,7 +41,7 @@ def test_it_is_upstreams_estimator(name, tmp_path):
     theirs = fitted(xgboost, name)
 
     assert isinstance(ours, type(theirs))
-    assert inspect.signature(ours.fit) == inspect.signature(theirs.fit)
+    assert set(inspect.signature(ours.fit).parameters) >= set(inspect.signature(theirs.fit).parameters)
     np.testing.assert_equal(clone(ours).get_params(), theirs.get_params() | {"memory_limit": "1GiB", "to_cpu": True})
     ours.save_model(tmp_path / "model.json")
     plain, reloaded = type(theirs)(), type(ours)()

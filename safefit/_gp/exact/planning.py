@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from safefit._gp.exact.priors import Route
 from safefit._gp.exact.solver_settings import CHOLESKY_IS_AS_FAST, GPYTORCH_CHOLESKY_SIZE
 from safefit._gp.exact.tiles import Tiling
-from safefit._memory.host import POOLED_BELOW
+from safefit._memory.host import HOST_MARGIN, POOLED_BELOW
 from safefit._memory.sizes import GIB, MIB
 from safefit._tensors.probing import Growth
 
@@ -22,7 +22,7 @@ _UPSTREAM_COPIES, _TYPICAL_KERNEL_COPIES = 5, 4
 _RBF_TILE_COPIES, _MATERN_TILE_COPIES, _TILE_BACKWARD_COPIES = 3, 5, 5
 _FEATURE_COPIES, _CG_COPIES = 8, 15
 # The host's allocator and BLAS keep buffers of their own, and freed tiles are not always reused.
-_HOST_SLACK, _HOST_TILE_SLACK = 3 * MIB, 2
+_HOST_TILE_SLACK = 2
 _NARROWEST, _LOWEST_RANK = 16, 8
 _NO_TILES = Tiling(0, 0)
 
@@ -177,7 +177,7 @@ def _common_bytes(model: Survey, tiling: Tiling) -> int:
     """The model's own forward and backward pass, the features and their gradients, and one tile."""
     numbers = model.matrices * (model.points * (model.features + 2) * _FEATURE_COPIES + 12 * model.size)
     held = int(numbers * model.itemsize + 2 * model.bytes_a_point * model.points)
-    return held + _tile_bytes(model, tiling) + (_HOST_SLACK if model.on_host else 0)
+    return held + _tile_bytes(model, tiling) + (HOST_MARGIN if model.on_host else 0)
 
 
 def _cholesky(model: Survey, tiling: Tiling) -> Engine:

@@ -9,7 +9,7 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 
 from safefit._gp.batches import require_finite
-from safefit._memory.rows import as_table, rows_of
+from safefit._memory.rows import as_table, forget_pages, rows_of
 
 
 class Inputs:
@@ -34,7 +34,8 @@ class Inputs:
 
     def chunk(self, start: int, stop: int) -> list[Tensor]:
         tensors = [self._converted(self._rows_of(table, start, stop)) for table in self._tables]
-        for tensor in tensors:
+        for table, tensor in zip(self._tables, tensors, strict=True):
+            forget_pages(table)
             require_finite(tensor, f"X, in rows {start:,} to {stop - 1:,},")
         return tensors
 

@@ -4,15 +4,13 @@ import math
 from dataclasses import dataclass, replace
 
 from safefit._memory.errors import MemoryBudgetError
-from safefit._memory.host import POOLED_BELOW
-from safefit._memory.sizes import MIB
+from safefit._memory.host import HOST_MARGIN, HOST_SLACK, POOLED_BELOW
 
 # Counts of live arrays besides the kernel's, measured: in the model's dtype, and in the float64 of factorisations.
 _COPIES, _SQUARE_FLOAT64_COPIES, _CROSS_FLOAT64_COPIES = 6, 6, 1
 _FEWEST_KERNEL_COPIES = 4
 # A parameter has its gradient, an optimiser's two moments, and the copies that a failed step or fit goes back to.
 _PARAMETER_COPIES = 5
-_POOLED_SLACK, _HOST_SLACK = 1.5, 3 * MIB
 FEWEST_ROWS = 8
 
 
@@ -44,7 +42,7 @@ class Footprint:
         squares = [functions * points**2 for points, functions in self.layers]
         fixed = sum(size * square * self._slack(size * self.itemsize < POOLED_BELOW) for size in squares)
         by_formula = sum(functions * points * rows * cross for points, functions in self.layers)
-        others = _PARAMETER_COPIES * self.other_parameters * self.itemsize + _HOST_SLACK * self.on_host
+        others = _PARAMETER_COPIES * self.other_parameters * self.itemsize + HOST_MARGIN * self.on_host
         for_rows = max(by_formula, self.measured_row * rows, 64 * self.itemsize * rows)
         return int(fixed + for_rows * self._slack(pooled=True) + others)
 
@@ -69,4 +67,4 @@ class Footprint:
         return replace(self, layers=layers, measured_row=self.measured_row * count / self.inducing)
 
     def _slack(self, pooled: bool) -> float:
-        return _POOLED_SLACK if self.on_host and pooled else 1.0
+        return HOST_SLACK if self.on_host and pooled else 1.0

@@ -1,0 +1,69 @@
+"""The data arguments of one `fit`."""
+
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from safefit._boosting import tables
+from safefit._boosting.sources import Batches, Source, Table, is_batches
+
+
+class Data:
+    """Finds the training and evaluation sets among the arguments, and puts stand-ins in the place of batches.
+
+    Attributes:
+        arguments: For XGBoost's `fit`.
+        sources: The training set first. Empty if any set is of a kind that only XGBoost can read, such as CuPy's.
+    """
+
+    def __init__(self, estimator: Any, arguments: dict[str, Any]) -> None:
+        self.ranking = isinstance(estimator, xgboost.XGBRanker)
+        self._classes = isinstance(estimator, xgboost.XGBClassifier)
+        self._known: dict[tuple[int, int], Source | None] = {}
+        self.arguments = dict(arguments)
+        X, y = arguments["X"], arguments.get("y")
+        if y is None and not is_batches(X):
+            raise ValueError(
+                f"{type(estimator).__name__} requires y to be passed, but the target y is None. It may be left out "
+                "only when X is a re-iterable of (X, y) batches."
+            )
+        self.arguments["X"], self.arguments["y"] = self._take(X, y, "X")
+        if arguments.get("eval_set") is not None:
+            pairs = [(item, None) if is_batches(item) else item for item in arguments["eval_set"]]
+            self.arguments["eval_set"] = [self._take(X, y, f"eval_set[{at}]") for at, (X, y) in enumerate(pairs)]
+        self.sources = [source for source in self._known.values() if source is not None]
+        self.streamed = any(isinstance(source, Batches) for source in self.sources)
+        if len(self.sources) < len(self._known):
+            if self.streamed:
+                raise TypeError("Beside batches, every other set must be a NumPy, SciPy, pandas or polars table.")
+            self.sources = []
+
+    @property
+    def weighted(self) -> bool:
+        return self.streamed or self.arguments.get("sample_weight") is not None
+
+    def index_of(self, X: Any) -> int:
+        return next(index for index, source in enumerate(self.sources) if source.X is X)
+
+    def _take(self, X: Any, y: Any, name: str) -> tuple[Any, Any]:
+        if (key := (id(X), id(y))) not in self._known:
+            self._known[key] = self._source_of(X, y, name)
+        source = self._known[key]
+        return (X, y) if source is None else (source.X, source.y)
+
+    def _source_of(self, X: Any, y: Any, name: str) -> Source | None:
+        if y is None and is_batches(X):
+            return Batches(X, name, self.ranking, self._classes and name == "X")
+        if isinstance(X, list | tuple):
+            X = np.asarray(X)
+        return Table(X, y, self.ranking) if tables.is_readable(X) and 0 not in X.shape else None
+
+
+def moved_to_host(item: Any) -> Any:
+    """The arguments of a fit, without the GPU's arrays."""
+    if isinstance(item, dict):
+        return {name: moved_to_host(value) for name, value in item.items()}
+    if isinstance(item, list | tuple) and any(hasattr(part, "shape") or isinstance(part, tuple) for part in item[:1]):
+        return type(item)(map(moved_to_host, item))
+    return tables.on_host(item)

@@ -1,0 +1,31 @@
+import numpy as np
+
+import safefit
+from safefit._boosting import planning
+
+SMALL = {"n_estimators": 4, "n_jobs": 1, "random_state": 0}
+
+
+def table(rows=3000, columns=6, seed=0):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(rows, columns))
+    return X, X[:, 0] * X[:, 1] + np.sin(X[:, 2]) + random.normal(size=rows)
+
+
+def batches_of(*columns, size=700):
+    return [tuple(column[start : start + size] for column in columns) for start in range(0, len(columns[1]), size)]
+
+
+def force(monkeypatch, matrix, chunk_bytes=20_000):
+    """Take this route, whatever the budget. Real budgets reach it only with far more data."""
+    route = planning.Route(matrix, None, chunk_bytes)
+    monkeypatch.setattr(planning, "_routes", lambda *_: [route])
+    monkeypatch.setattr("safefit._boosting.planner.Planner._is_plainly_inside", lambda _: False)
+
+
+def assert_same_trees(ours, theirs):
+    assert ours.get_booster().get_dump(with_stats=True) == theirs.get_booster().get_dump(with_stats=True)
+
+
+def strategy(model):
+    return safefit.report(model).strategy
