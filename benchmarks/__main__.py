@@ -14,6 +14,8 @@ NAMES = (
     "loops",
     "boosting",
     "boosting_budgets",
+    "faults",
+    "clusters",
 )
 
 

@@ -32,6 +32,7 @@ CASES: list[tuple[str, int, int, str, dict[str, Any]]] = [
     ("frame", 400_000, 30, "Regressor", {"enable_categorical": True}),
     ("evaluated", 400_000, 20, "Classifier", {"eval_metric": "auc"}),
     ("queries", 400_000, 20, "Ranker", {}),
+    ("dense", 1_000_000, 60, "Regressor", {"max_depth": 4, "max_bin": 64}),
     ("memmap", 500_000, 40, "Regressor", {}),
     ("batches", 500_000, 40, "Regressor", {}),
 ]
@@ -69,14 +70,13 @@ def run_case(case: tuple[str, int, int, str, dict[str, Any]], share: float | Non
 
 
 def _least_limit(model: Any, X: Any, y: Any, eval_set: Any, ample: int) -> int:
-    limit = ample // 20
-    while True:
+    refused, accepted = 0, ample
+    for _ in range(7):
         try:
-            safefit.plan(model, X, y, limit, eval_set=eval_set)
-        except safefit.MemoryBudgetError as error:
-            limit = error.needed
-        else:
-            return limit
+            accepted = safefit.plan(model, X, y, (refused + accepted) // 2, eval_set=eval_set).limit_bytes
+        except safefit.MemoryBudgetError:
+            refused = (refused + accepted) // 2
+    return accepted
 
 
 def _data(form: str, count: int, columns: int, kind: str, folder: str) -> tuple[Any, Any, Any, dict[str, Any]]:

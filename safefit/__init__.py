@@ -11,6 +11,7 @@ if _TYPE_CHECKING:
     from safefit._gp.acquisition import optimize_acqf
     from safefit._gp.fit import fit_gpytorch_mll
     from safefit._gp.steps import train_steps
+    from safefit._isolation.call import isolated
     from safefit._memory.errors import FallbackWarning, MemoryBudgetError
     from safefit._memory.report import report
     from safefit._models import release, to_cpu
@@ -30,6 +31,7 @@ __all__ = [
     "XGBRanker",
     "XGBRegressor",
     "fit_gpytorch_mll",
+    "isolated",
     "optimize_acqf",
     "plan",
     "predict",
@@ -50,6 +52,7 @@ _HOMES = {
     "XGBRanker": "_boosting.estimators",
     "XGBRegressor": "_boosting.estimators",
     "fit_gpytorch_mll": "_gp.fit",
+    "isolated": "_isolation.call",
     "optimize_acqf": "_gp.acquisition",
     "plan": "_planning",
     "predict": "_prediction",

@@ -1,4 +1,4 @@
-"""The command line: `python -m safefit demo`."""
+"""The command line: `python -m safefit demo` and `python -m safefit doctor`."""
 
 import argparse
 
@@ -7,11 +7,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m safefit")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="fit two GPs and a classifier on data that scikit-learn ships")
-    parser.parse_args()
+    commands.add_parser("doctor", help="print versions, devices, memory limits and the upstream faults that apply")
+    if parser.parse_args().command == "doctor":
+        from safefit._doctor import diagnosis
 
-    from safefit._demo import run_demo
+        print(diagnosis())
+    else:
+        from safefit._demo import run_demo
 
-    run_demo()
+        run_demo()
 
 
 if __name__ == "__main__":

@@ -29,6 +29,10 @@ def to_cpu(model: T, copy: bool = False) -> T:
         TypeError: If it neither is nor holds such a model.
     """
     _require_model(model, "to_cpu")
+    return moved_to_cpu(model, copy)
+
+
+def moved_to_cpu(model: T, copy: bool) -> T:
     rules: list[Any] = []
     if "torch" in sys.modules:
         from safefit._tensors import moving

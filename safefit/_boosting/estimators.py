@@ -10,11 +10,13 @@ import xgboost
 from safefit._boosting.boosters import names_accelerator
 from safefit._boosting.fit import Fit
 from safefit._boosting.predict import without_buffers
+from safefit._boosting.tables import is_dask
 from safefit._memory.sizes import MemoryLimit
 from safefit._memory.tracebacks import unpinning
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_ADDED_TO_FIT = "checkpoint", "checkpoint_every"
 _DIFFERENCES = """
 
     It takes every argument of `xgboost.{name}`, grows the same trees, and differs in these ways:
@@ -24,6 +26,8 @@ _DIFFERENCES = """
     3. After `fit` the booster is on the CPU. `get_params()` keeps `device`, so a clone or a refit trains there again.
     4. Memory is released after `fit`, also after an error, and `safefit.report(estimator)` says what it took.
     5. XGBoost's own callbacks start fresh at each `fit`, and predicting leaves no buffer behind.
+    6. `fit(..., checkpoint=path, checkpoint_every=None)` saves its rounds, and the same call resumes.
+    7. Given Dask collections, `fit` trains on the active client, and predictions are lazy.
 
     Args:
         memory_limit: Extra working memory that `fit` may take: bytes, a string such as "512MiB", or a float in
@@ -35,12 +39,19 @@ _DIFFERENCES = """
 def _safe(upstream_fit: Callable[..., Any]) -> Any:
     """Wrap a `fit`, keeping its signature: scikit-learn reads it to find `sample_weight` and to route metadata."""
     own, X, y, *options = inspect.signature(upstream_fit).parameters.values()
-    signature = inspect.Signature([own, X, y.replace(default=None), *options])
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _ADDED_TO_FIT]
+    signature = inspect.Signature([own, X, y.replace(default=None), *options, *added])
 
     @functools.wraps(upstream_fit)
     def fit(self: Any, X: Any, y: Any = None, **options: Any) -> Any:
         signature.bind(self, X, y, **options)
-        Fit(self, upstream_fit, {"X": X, "y": y, **options}).run()
+        path, every = (options.pop(name, None) for name in _ADDED_TO_FIT)
+        if is_dask(X):
+            from safefit._boosting.cluster.fit import ClusterFit
+
+            ClusterFit(self, {"X": X, "y": y, **options}, path, every).run()
+        else:
+            Fit(self, upstream_fit, {"X": X, "y": y, **options}, path, every).run()
         return self
 
     fit.__signature__ = signature  # type: ignore[attr-defined]
@@ -50,6 +61,11 @@ def _safe(upstream_fit: Callable[..., Any]) -> Any:
 def _bufferless(upstream_method: Method) -> Method:
     @functools.wraps(upstream_method)
     def method(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dask(X):
+            from safefit._boosting.cluster.collections import mapped
+
+            _, _, *options = inspect.signature(upstream_method).bind(self, X, *args, **kwargs).arguments.items()
+            return mapped(self, upstream_method.__name__, X, dict(options))
         return without_buffers(self, X, lambda model, X: upstream_method(model, X, *args, **kwargs))
 
     return cast(Method, method)

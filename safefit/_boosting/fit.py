@@ -2,23 +2,28 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import xgboost
 
+from safefit._boosting import resuming
 from safefit._boosting.boosters import move_to_cpu, names_accelerator
 from safefit._boosting.callbacks import fresh_callbacks, rewinder
 from safefit._boosting.data import Data, moved_to_host
 from safefit._boosting.footprint import page_bytes, page_count
+from safefit._boosting.identity import data_identity, model_identity
 from safefit._boosting.matrices import interrupts_deferred, matrix_from_chunks
 from safefit._boosting.pages import page_folder
 from safefit._boosting.parameters import given_parameters, is_forest
 from safefit._boosting.planner import LEFT_THE_GPU, Planner
-from safefit._boosting.rounds import Rounds
+from safefit._boosting.rounds import Rounds, stop_reason
 from safefit._memory.backoff import with_backoff
+from safefit._memory.checkpoint import Checkpoint, CheckpointPath
 from safefit._memory.host import HOST
+from safefit._memory.pace import Pace
 from safefit._memory.run import Run
 from safefit._memory.sizes import MIB, parse_limit
 
@@ -29,7 +34,16 @@ class Fit:
     """XGBoost's own `fit` runs on a shallow copy, so that the estimator's parameters are never touched, and a fit
     that fails leaves it as it was."""
 
-    def __init__(self, estimator: Any, upstream_fit: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        estimator: Any,
+        upstream_fit: Callable[..., Any],
+        arguments: dict[str, Any],
+        path: CheckpointPath,
+        every: int | None,
+    ) -> None:
+        self._path, self._pace = path, Pace(path, every)
+        self._checkpoint: Checkpoint | None = None
         self._estimator, self._upstream_fit, self._arguments = estimator, upstream_fit, arguments
         self._limit = parse_limit(estimator.memory_limit)
         self._run = Run(HOST, models=[estimator])
@@ -42,6 +56,7 @@ class Fit:
         with self._run as run, fresh_callbacks(estimator.callbacks):
             self._rewind_callbacks = rewinder(estimator.callbacks)
             self._plan(self._arguments)
+            self._open_checkpoint()
             vars(estimator).update(with_backoff(self._attempt, self._shrink, HOST))
             # A continued model brings its own device. Training has already emptied the buffers.
             if estimator.to_cpu and (run.used_other_accelerator or self._arguments.get("xgb_model") is not None):
@@ -52,6 +67,16 @@ class Fit:
         self._data = Data(self._estimator, arguments)
         self._planner = Planner(self._estimator, self._data, self._limit, on_gpu)
         self._run.budget = self._planner.budget
+
+    def _open_checkpoint(self) -> None:
+        if self._path is None:
+            return
+        sources = self._data.sources or Data(self._estimator, moved_to_host(self._arguments)).sources
+        if not sources:
+            raise TypeError("A checkpoint needs data that safefit can read: NumPy, SciPy, pandas, polars or CuPy.")
+        model = model_identity(self._estimator, self._arguments.get("xgb_model"))
+        identity = {"model": model, "data": data_identity(sources, self._arguments)}
+        self._checkpoint = Checkpoint(self._path, "XGBoost fit", identity)
 
     def _shrink(self) -> None:
         run, planner = self._run, self._planner
@@ -82,13 +107,49 @@ class Fit:
                 changes["device"] = "cpu"
             twin = copy.copy(estimator)
             vars(twin).update(changes)
-            self._upstream_fit(twin, **self._data.arguments)
+            if self._checkpoint is None:
+                self._upstream_fit(twin, **self._data.arguments)
+            else:
+                (self._train_saving_at_the_end if is_forest(twin) else self._train_saving_rounds)(
+                    twin, self._checkpoint
+                )
         run.steps = planned if is_forest(estimator) else run.steps
         if rounds.outgrown:
             run.end("stopped", "more trees would outgrow the budget")
         else:
-            run.end("finished", _stop_reason(twin.get_booster(), run.steps, planned))
+            run.end("finished", stop_reason(twin.get_booster(), run.steps, planned))
         return {name: value for name, value in vars(twin).items() if name not in changes}
+
+    def _train_saving_rounds(self, twin: Any, checkpoint: Checkpoint) -> None:
+        arguments, planned, progress = dict(self._data.arguments), twin.get_num_boosting_rounds(), None
+        if (saved := resuming.load(checkpoint, planned)) is not None:
+            arguments["xgb_model"], progress = resuming.booster_in(saved), saved.progress
+            self._run.steps = self._run.resumed_at = progress["steps"]
+            twin.callbacks[0].count_saved(len(saved.payload))
+            del saved
+        callbacks = twin.callbacks + resuming.implied_callbacks(twin, arguments.get("verbose", not self._data.ranking))
+        saver = resuming.Resuming(
+            callbacks, planned, progress, self._pace, functools.partial(resuming.store, checkpoint)
+        )
+        twin.callbacks, twin.early_stopping_rounds = [saver], None
+        try:
+            self._upstream_fit(twin, **arguments | {"verbose": False})
+        except KeyboardInterrupt:
+            saver.save()
+            raise
+        twin.early_stopping_rounds = self._estimator.early_stopping_rounds
+
+    def _train_saving_at_the_end(self, twin: Any, checkpoint: Checkpoint) -> None:
+        """XGBoost grows a whole forest in one round."""
+        if (saved := checkpoint.load()) is None:
+            self._upstream_fit(twin, **self._data.arguments)
+            scores = getattr(twin, "evals_result_", {}) if self._arguments.get("eval_set") else {}
+            resuming.store(checkpoint, resuming.saved_form(twin.get_booster(), 1, False, scores))
+            return
+        twin.get_num_boosting_rounds, self._run.resumed_at = lambda: 0, 1
+        self._upstream_fit(twin, **self._data.arguments | {"xgb_model": resuming.booster_in(saved)})
+        del twin.get_num_boosting_rounds
+        vars(twin).update({"evals_result_": scores} if (scores := saved.progress["scores"]) else {})
 
     def _matrix_hook(self, cleanup: contextlib.ExitStack) -> dict[str, Any]:
         """The private method through which XGBoost's `fit` makes each matrix, and what to call instead."""
@@ -124,10 +185,3 @@ class Fit:
             return matrix
 
         return {name: whole if route.matrix == "whole" else from_chunks}
-
-
-def _stop_reason(booster: xgboost.Booster, rounds: int, planned: int) -> str:
-    if rounds >= planned:
-        return "all rounds were trained"
-    best = booster.attr("best_iteration")
-    return "a callback stopped it" if best is None else f"early stopping, with the best score at round {best}"

@@ -14,6 +14,7 @@ _SLACK = 1.05
 _SPARSE_BELOW = 0.2  # A column with fewer values than this share is stored with row numbers.
 _HISTOGRAM_BIN = 16
 _NODES_AT_ONCE, _NODES_AT_ONCE_ON_GPU = 512, 2048  # The children of the nodes that are expanded together.
+_REGROWTH_HOLES = 40 * MIB  # The histograms share one array, whose smaller forms leave holes as it grows.
 _PAGES_AT_ONCE = 5  # Three are fetched ahead.
 # A node, with the copies that are made when `Booster.reset` saves the model and loads it again.
 NODE_BYTES, _TREE_BYTES = 320, 8 * KIB
@@ -31,6 +32,7 @@ class Shape:
         size: Its bytes as it was given.
         whole_bytes: What handing it over whole would copy, or None if it comes in batches.
         held_bytes: What reading it in chunks holds, besides the chunk.
+        chunkable: False where XGBoost has to read it by itself.
     """
 
     rows: int
@@ -41,6 +43,7 @@ class Shape:
     size: int
     whole_bytes: int | None
     held_bytes: int
+    chunkable: bool = True
 
     @property
     def values(self) -> int:
@@ -193,4 +196,5 @@ def _histogram_bytes(train: Shape, trees: Trees, route: Route) -> int:
     held = min(made, max(cap, at_once)) + trees.threads
     pages = page_count(train, train, route) if route.matrix == "pages" else 1
     bookkeeping = pages * (min(made, _NODES_AT_ONCE // 2) * 12 * KIB + 96 * made) + 256 * made
-    return held * train.bins * _HISTOGRAM_BIN * (trees.outputs if trees.vector_leaves else 1) + bookkeeping
+    size = held * train.bins * _HISTOGRAM_BIN * (trees.outputs if trees.vector_leaves else 1)
+    return size + min(size * 3 // 5, _REGROWTH_HOLES) + bookkeeping

@@ -7,7 +7,6 @@ import numpy as np
 import xgboost
 
 from safefit._boosting.footprint import Trees
-from safefit._boosting.sources import Source
 
 
 def given_parameters(estimator: Any) -> dict[str, Any]:
@@ -20,15 +19,15 @@ def is_forest(estimator: Any) -> bool:
     return isinstance(estimator, xgboost.XGBRFClassifier | xgboost.XGBRFRegressor)
 
 
-def trees_of(estimator: Any, train: Source, weighted: bool) -> Trees:
+def trees_of(estimator: Any, labels: Any, targets: int, weighted: bool) -> Trees:
     given = given_parameters(estimator)
     objective = given.get("objective", "")
-    classes = _classes_in(train.y) if isinstance(estimator, xgboost.XGBClassifier) else 0
-    outputs = max(train.targets, classes * (classes > 2), int(given.get("num_class", 1)))
+    classes = _classes_in(labels) if isinstance(estimator, xgboost.XGBClassifier) else 0
+    outputs = max(targets, classes * (classes > 2), int(given.get("num_class", 1)))
     outputs *= np.size(given.get("quantile_alpha", 0.5))
     threads = int(given.get("n_jobs", given.get("nthread", 0)))
     return Trees(
-        method=_method_of(given),
+        method=method_of(given),
         max_depth=int(given.get("max_depth", 6)),
         max_leaves=int(given.get("max_leaves", 0)),
         loss_guided=given.get("grow_policy") in ("lossguide", 1),
@@ -45,7 +44,7 @@ def trees_of(estimator: Any, train: Source, weighted: bool) -> Trees:
     )
 
 
-def _method_of(given: dict[str, Any]) -> str:
+def method_of(given: dict[str, Any]) -> str:
     if given.get("booster") == "gblinear":
         return "linear"
     method = given.get("tree_method", "auto")

@@ -36,7 +36,7 @@ class Planner:
         if not data.sources:
             return
         try:
-            self.trees = trees_of(estimator, data.sources[0], data.weighted)
+            self.trees = trees_of(estimator, data.sources[0].y, data.sources[0].targets, data.weighted)
         except (TypeError, ValueError):  # A parameter is malformed, and XGBoost's own error names it.
             if data.streamed:
                 raise

@@ -12,7 +12,7 @@ from safefit._memory.sizes import KIB, MIB
 LEAST_USEFUL_CACHE = 512
 # A cached histogram saves a pass over a node's rows. That pays only while nodes have more values than bins.
 _CACHED_FOR_A_VALUE_A_BIN = 4
-_SMALL_TREE = 127
+_SMALL_TREE = 128
 _LEAST_CHUNK, _AMPLE_CHUNK = 256 * KIB, 64 * MIB
 
 
@@ -59,15 +59,17 @@ def choose(shapes: Sequence[Shape], trees: Trees, budget: int, on_gpu: bool, bel
 def _routes(shapes: Sequence[Shape], trees: Trees, budget: int, on_gpu: bool) -> Iterator[Route]:
     """From the fastest to the leanest. XGBoost cannot page a host's data for a GPU."""
     matrices = ["whole"] if all(shape.whole_bytes is not None for shape in shapes) else []
-    matrices += ["chunks"] if trees.method == "hist" else []
+    chunkable = trees.method == "hist" and shapes[0].chunkable
+    matrices += ["chunks"] * chunkable
     ample = chunk_bytes_for(budget)
     caches = list(_caches(shapes[0], trees, on_gpu))
     for cache in caches:
         yield from (Route(matrix, cache, ample, on_gpu) for matrix in matrices)  # type: ignore[arg-type]
-    if trees.method == "hist":
+    if chunkable:
         small = max(_LEAST_CHUNK, ample // 4)
         yield Route("chunks", caches[-1], small, on_gpu)
-        yield from (Route("pages", cache, size) for size in (ample, small) for cache in caches if not on_gpu)
+        sizes = () if on_gpu else (ample, small, 4 * ample)  # Each page has its own bookkeeping, so few may be leaner.
+        yield from (Route("pages", cache, size) for size in sizes for cache in caches)
 
 
 def _caches(train: Shape, trees: Trees, on_gpu: bool) -> Iterator[int | None]:

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 import xgboost
 
+from safefit._boosting.tables import is_dask
 from safefit._memory.backoff import Chunks
 from safefit._memory.host import HOST
 from safefit._memory.rows import Prediction, as_table, forget_pages, rows_of
@@ -46,6 +47,8 @@ def without_buffers(estimator: Any, X: Any, predict: Callable[[Any, Any], Any]) 
 
 
 def predict_in_chunks(model: Any, X: Any, limit: Limit, progress: bool | str) -> Prediction:
+    if is_dask(X):
+        return Prediction(model.predict(X), None)
     booster, table = model.get_booster(), as_table(X)
     table = table.tocsr() if hasattr(table, "tocsr") else table
     if len(table.shape) != 2 or table.shape[1] != booster.num_features():

@@ -21,6 +21,10 @@ def is_polars(table: Any) -> bool:
     return isinstance(table, getattr(sys.modules.get("polars"), "DataFrame", ()))
 
 
+def is_dask(item: Any) -> bool:
+    return hasattr(type(item), "__dask_graph__")
+
+
 def is_readable(table: Any) -> bool:
     known = isinstance(table, np.ndarray) or scipy.sparse.issparse(table) or is_pandas(table) or is_polars(table)
     return known and len(table.shape) == 2

@@ -22,6 +22,9 @@ _OWN = (
     "memory_limit",
     "to_cpu",
     "progress",
+    "checkpoint",
+    "checkpoint_every",
+    "process_group",
 )
 _RETRY = ("max_attempts", "pick_best_of_all_attempts", "warning_handler", "caught_exception_types")
 _FULL_BATCH_LIMIT = "full_batch_limit"
@@ -98,7 +101,7 @@ def check_request(mll: Any, request: Request) -> None:
 
 def check_settings(routine: Callable[..., Any], settings: dict[str, Any], routine_name: str) -> None:
     """Refuse `optimizer_kwargs` that the routine does not take, before any work is done."""
-    accepted = [name for name in inspect.signature(routine).parameters if name not in ("mll", "closure")]
+    accepted = [name for name in inspect.signature(routine).parameters if name not in ("self", "mll", "closure")]
     for name in settings.keys() - {*accepted, "closure_kwargs"}:
         advice = f"Pass {_STEP_SIZE}." if name in ("lr", "learning_rate") else f"It takes {', '.join(accepted)}."
         raise TypeError(f"optimizer_kwargs has {name!r}, which {routine_name} does not take. {advice}")

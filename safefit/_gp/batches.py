@@ -10,9 +10,10 @@ import torch
 from gpytorch import settings
 from gpytorch.likelihoods import GaussianLikelihoodWithMissingObs
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from safefit._gp.models import device_of, dtype_of, stored_noise
+from safefit._gp.reading import Reader
+from safefit._gp.team import Team
 from safefit._gp.transforms import Transforms
 from safefit._memory.backoff import is_out_of_memory
 
@@ -66,9 +67,13 @@ class Batch:
 
 
 class Batches:
-    """The loader's batches, epoch after epoch."""
+    """The loader's batches, epoch after epoch.
 
-    def __init__(self, loader: Iterable[Any], mll: Any, owner: Any) -> None:
+    Attributes:
+        step_rows: In the last batches of all ranks together.
+    """
+
+    def __init__(self, loader: Iterable[Any], mll: Any, owner: Any, team: Team) -> None:
         if isinstance(loader, torch.utils.data.Dataset) and not isinstance(loader, Iterable):
             raise TypeError("data_loader is a Dataset. Wrap it: DataLoader(dataset, batch_size=1024, shuffle=True).")
         if isinstance(loader, Tensor | np.ndarray | str) or not isinstance(loader, Iterable):
@@ -77,12 +82,12 @@ class Batches:
                 "Pass DataLoader(TensorDataset(X, y), batch_size=1024, shuffle=True)."
             )
         self.loader = loader
-        self.epochs = self.rows_read = 0
-        self._mll = mll
+        self.reader = Reader(loader)
+        self.epochs = self.rows_read = self.step_rows = 0
+        self._mll, self._team = mll, team
         self._transforms = Transforms(owner)
         self._input_count = len(getattr(mll.model, "train_inputs", None) or [None])
         self._extra_names = _extra_names(mll)
-        self._source = _indexed_by_batch(loader)
         self._iterator: Iterator[Batch] | None = None
         self.follow_model()
 
@@ -90,14 +95,28 @@ class Batches:
         """Send batches to the device and dtype that the model has now."""
         self._device, self._dtype = device_of(self._mll), dtype_of(self._mll)
 
-    def __next__(self) -> Batch:
+    def for_next_step(self) -> Batch | None:
+        """None on a rank whose shard has ended before the others'. Starting it again would count its rows twice."""
         while True:
             if self._iterator is None:
-                self._iterator = self.epoch()
-            if (batch := next(self._iterator, None)) is not None:
-                self.rows_read += batch.rows
+                self._iterator = self._checked(self.reader.epoch(), is_whole=True)
+            batch = next(self._iterator, None)
+            self.step_rows = self._team.total(0 if batch is None else batch.rows)
+            if self.step_rows:
+                self.rows_read += self.step_rows
                 return batch
             self._iterator = None
+            self.epochs += 1
+
+    def place(self) -> dict[str, Any]:
+        return {"epochs": self.epochs, "rows_read": self.rows_read, "reader": self.reader.place()}
+
+    def return_to(self, place: dict[str, Any]) -> tuple[bool, bool]:
+        """Returns whether the loader gave the same rows as before, and whether in the same order."""
+        rest, same_rows, same_order = self.reader.return_to(place["reader"])
+        self._iterator = None if rest is None else self._checked(rest, is_whole=False)
+        self.epochs, self.rows_read = place["epochs"], place["rows_read"]
+        return same_rows, same_order
 
     def converted(self, batch: Batch) -> Batch:
         """A batch from before the model's dtype changed, in the new one."""
@@ -108,15 +127,20 @@ class Batches:
         self._iterator = None
 
     def epoch(self) -> Iterator[Batch]:
-        empty = True
-        for position, raw in enumerate(self._source):
+        """One pass over this rank's shard, for fits that take no steps on single batches."""
+        self._iterator = None
+        yield from self._checked(self.reader.epoch(), is_whole=True)
+        self.epochs += 1
+
+    def _checked(self, raw_batches: Iterator[tuple[int, Any]], is_whole: bool) -> Iterator[Batch]:
+        empty = is_whole
+        for position, raw in raw_batches:
             batch = self._prepare(raw, f"Batch {position} of data_loader (epoch {self.epochs})")
             if batch.targets.numel():
                 empty = False
                 yield batch
         if empty:
             raise ValueError(self._why_empty())
-        self.epochs += 1
 
     def _prepare(self, raw: Any, where: str) -> Batch:
         count = self._input_count
@@ -196,32 +220,3 @@ def _extra_names(mll: Any) -> list[str] | None:
     named = list(inspect.signature(mll.likelihood.forward).parameters.values())[1:]
     names = [p.name for p in named if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     return names or ([] if stored_noise(mll.likelihood) is None else ["noise"])
-
-
-def _indexed_by_batch(loader: Iterable[Any]) -> Iterable[Any]:
-    """The same batches from the same random numbers, with one indexing operation a batch instead of one a row."""
-    if type(loader) is not DataLoader or loader.num_workers or loader.collate_fn is not default_collate:
-        return loader
-    dataset = loader.dataset
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    if type(dataset) is not TensorDataset or loader.batch_sampler is None:
-        return loader
-    return DataLoader(
-        _ByBatch(loader.dataset), sampler=loader.batch_sampler, batch_size=None, generator=loader.generator
-    )
-
-
-class _ByBatch(torch.utils.data.Dataset[Any]):
-    def __init__(self, dataset: Any) -> None:
-        self._subsets = []
-        while type(dataset) is Subset:
-            self._subsets.append(torch.as_tensor(dataset.indices, device="cpu"))
-            dataset = dataset.dataset
-        self._dataset = dataset
-
-    def __getitem__(self, rows: Any) -> Any:
-        index = torch.from_numpy(np.array(list(rows), dtype=np.int64))
-        for subset in self._subsets:
-            index = subset[index]
-        return self._dataset[index]

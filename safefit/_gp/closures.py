@@ -21,6 +21,9 @@ class WatchedClosure:
 
     A line search is nearly always at a trial point, which may be a very bad one, so an interrupted search has to go
     back to the best.
+
+    Attributes:
+        when_worth_keeping: Called after an evaluation at parameters that a fit could go on from.
     """
 
     def __init__(
@@ -37,7 +40,9 @@ class WatchedClosure:
         self._run = run
         self._best_loss = math.inf if remember_best else -math.inf
         self._best: list[Tensor] = []
+        self._remembers_best = remember_best
         self.needs_exact_loss = False
+        self.when_worth_keeping: Callable[[], object] = bool
 
     def __call__(self, **kwargs: Any) -> tuple[Tensor, Any]:
         if isinstance(self._source, Objective):
@@ -91,9 +96,11 @@ class WatchedClosure:
 
     def _note(self, loss: Tensor) -> None:
         self._run.advance(value := loss.item())
-        if value < self._best_loss:
+        if is_best := value < self._best_loss:
             self._best_loss = value
             self._best = [parameter.detach().clone() for parameter in self.parameters.values()]
+        if is_best or (not self._remembers_best and math.isfinite(value)):
+            self.when_worth_keeping()
 
 
 class _KnownGradients(torch.autograd.Function):

@@ -6,15 +6,19 @@ from typing import Any, TypeVar
 import torch
 
 from safefit._gp.arguments import Request, check_request
-from safefit._gp.job import Job
+from safefit._gp.job import Job, team_for
+from safefit._gp.keeper import Keeper
 from safefit._gp.models import is_botorch, trainable
 from safefit._gp.retries import fit_with_retries
 from safefit._gp.routines import Routine
+from safefit._memory.backoff import as_budget_error
+from safefit._memory.checkpoint import CheckpointPath
 from safefit._memory.errors import warn
 from safefit._memory.sizes import MemoryLimit
 from safefit._memory.tracebacks import unpinning
 from safefit._tensors.moving import cpu_copy
 from safefit._tensors.solves import chunked_solves
+from safefit._tensors.state import plain
 
 Mll = TypeVar("Mll")
 
@@ -31,6 +35,9 @@ def fit_gpytorch_mll(
     memory_limit: MemoryLimit = None,
     to_cpu: bool = True,
     progress: bool | str = "auto",
+    checkpoint: CheckpointPath = None,
+    checkpoint_every: int | None = None,
+    process_group: Any = None,
     **kwargs: Any,
 ) -> Mll:
     """Fit a BoTorch or plain GPyTorch model in place, and release the memory that it took.
@@ -56,22 +63,41 @@ def fit_gpytorch_mll(
             "512MiB", or a float in (0, 1] as a share of what is free. None is a safe share of what is free.
         to_cpu: Pass False to get `mll` itself back from an accelerator.
         progress: Whether to show a progress bar. "auto" shows it in terminals and notebooks, for long fits.
+        checkpoint: A file to save the progress in. The same call resumes from it.
+        checkpoint_every: Steps between saves. None saves by time, at about 1% of it.
+        process_group: A torch.distributed group, all of whose ranks make this call. For a variational GP each passes
+            its own shard, and for an exact one each holds all the data.
         **kwargs: BoTorch's retry options, or the arguments of the model's `custom_fit`.
 
     Returns:
         `mll` in evaluation mode; or, from an accelerator, an independent CPU copy of it.
     """
-    job = Job(mll, data_loader, memory_limit, progress)
-    request = Request(closure, optimizer, closure_kwargs, optimizer_kwargs, data_loader, kwargs)
-    check_request(mll, request)
-    if closure is None:
-        job.plan()
-    with job.run as run, chunked_solves(job.accelerated), torch.enable_grad():
-        job.prepare()
-        fitted = _fit(job, mll, request)
+    with (team := team_for(mll, process_group)).failing_together():
+        job = Job(mll, data_loader, memory_limit, progress, team)
+        request = Request(closure, optimizer, closure_kwargs, optimizer_kwargs, data_loader, kwargs)
+        check_request(mll, request)
+        _require_own_loop(mll, request, checkpoint is not None, job.is_shared)
+        with as_budget_error(job.run.pool):
+            if closure is None:
+                job.plan()
+            job.keeper = Keeper(job, "fit_gpytorch_mll", checkpoint, checkpoint_every)
+        with job.run as run, as_budget_error(run.pool), chunked_solves(job.accelerated), torch.enable_grad():
+            job.keeper.resume()
+            job.prepare()
+            fitted = _fit(job, mll, request)
     if run.status == "failed":
         warn(f"The fit stopped early: {run.stop_reason}. Check the data's scale and the step size.", RuntimeWarning)
     return _cpu_copy_or_same(fitted) if to_cpu and job.accelerated else fitted
+
+
+def _require_own_loop(mll: Any, request: Request, saves: bool, is_shared: bool) -> None:
+    if (saves or is_shared) and any(hasattr(module, "custom_fit") for module in mll.modules()):
+        raise ValueError(
+            "This model is fitted by its own custom_fit, which safefit can neither resume nor share out. Leave out "
+            "checkpoint and process_group."
+        )
+    if is_shared and request.closure is not None:
+        raise ValueError("safefit cannot share out a closure of yours. Leave out closure or process_group.")
 
 
 def _fit(job: Job, mll: Any, request: Request) -> Any:
@@ -89,7 +115,26 @@ def _fit(job: Job, mll: Any, request: Request) -> Any:
         job.run.end("finished", "no parameter requires a gradient")
         return mll.eval()
 
-    return fit_with_retries(job, mll, Routine(job, mll, request), request)
+    return _fit_unless_saved(job, mll, request)
+
+
+def _fit_unless_saved(job: Job, mll: Any, request: Request) -> Any:
+    """With other settings, such as a higher step limit, a fit that has ended goes on from there."""
+    run, name = job.run, f"outcome of {job.name_of(mll)}"
+    optimizer, settings = request.optimizer_and_settings()
+    asked = repr([getattr(optimizer, "__name__", None), plain(settings)])
+    if (saved := job.keeper.recall(name)) is not None and saved.get("asked") == asked:
+        run.strategy = saved["strategy"]
+        run.end(saved["status"], saved["reason"])
+        return mll.eval()
+    outcome: dict[str, Any] = {}
+    job.keeper.track(name, outcome.copy)
+    fitted = fit_with_retries(job, mll, Routine(job, mll, request), request)
+    if run.status == "finished" or (run.status == "stopped" and settings.get("timeout_sec") is None):
+        outcome.update(asked=asked, strategy=run.strategy, status=run.status, reason=run.stop_reason)
+    if run.status != "failed":
+        job.keeper.save()
+    return fitted
 
 
 def _fit_by_models_own_routine(job: Job, mll: Any, request: Request) -> Any:

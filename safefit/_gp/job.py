@@ -1,13 +1,16 @@
 """What `fit_gpytorch_mll` and `train_steps` share: the checks before a GP fit, its objective, and its release."""
 
+import socket
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from gpytorch.models import ExactGP
 
-from safefit._gp.batches import nan_policy_is_set, require_finite
+from safefit._gp.batches import Batches, nan_policy_is_set, require_finite
 from safefit._gp.exact.objective import ExactObjective
+from safefit._gp.identity import identity_of
+from safefit._gp.keeper import Keeper
 from safefit._gp.models import (
     device_of,
     dtype_of,
@@ -16,35 +19,50 @@ from safefit._gp.models import (
     owner_of,
     require_mll,
     training_tensors,
+    whole_of,
 )
 from safefit._gp.objectives import MeanOfParts, Objective, UpstreamObjective
 from safefit._gp.shapes import squeeze_stored_targets
+from safefit._gp.team import ALONE, Team
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._memory.errors import warn
 from safefit._memory.graph import rewrite
+from safefit._memory.identity import difference
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
-from safefit._memory.sizes import MemoryLimit, parse_limit
+from safefit._memory.sizes import Limit, MemoryLimit, parse_limit
 from safefit._tensors.accelerator import pool_of
 from safefit._tensors.moving import Release, cast
+from safefit._tensors.state import restore, snapshot
 
 
 class Job:
     """One call's work on one MLL. Enter `run` around it."""
 
+    keeper: Keeper
+
     def __init__(
-        self, mll: Any, data_loader: Iterable[Any] | None, memory_limit: MemoryLimit, progress: bool | str = False
+        self,
+        mll: Any,
+        data_loader: Iterable[Any] | None,
+        memory_limit: MemoryLimit,
+        progress: bool | str = False,
+        team: Team = ALONE,
     ) -> None:
         require_mll(mll)
-        self.mll = mll
+        self.mll, self.team, self.is_shared = mll, team, team.size > 1
         self.loader = _usable_loader(mll, data_loader)
         self.device = device_of(mll)
         self.owner = None if self.loader is None else owner_of(mll)
         self._objectives: dict[int, Objective] = {}
-        models = [mll, mll.model, *getattr(mll.model, "models", ())]
-        self.run = Run(
-            pool_of(self.device), parse_limit(memory_limit), models=models, tidy=self._tidy, progress=progress
-        )
+        models, limit = [mll, mll.model, *getattr(mll.model, "models", ())], parse_limit(memory_limit)
+        self.run = Run(pool_of(self.device), limit, models=models, tidy=self._tidy, progress=team.leads and progress)
+        if self.is_shared:
+            self._agree_with_the_other_ranks(limit)
+
+    @property
+    def modules(self) -> torch.nn.Module:
+        return whole_of(self.mll, self.owner)
 
     @property
     def accelerated(self) -> bool:
@@ -54,6 +72,19 @@ class Job:
         """Put the model in training mode, drop its caches, and cut off any graph that its data came with."""
         self.mll.train()
         rewrite(self.mll, [Release()])
+
+    def share_state(self, source: int = 0) -> None:
+        """Give every rank the parameters and buffers of one."""
+        if self.team.size > 1:
+            restore(self.modules, self.team.broadcast(snapshot(self.modules, copy=False), source))
+
+    def name_of(self, part: Any) -> str:
+        return next(name or "mll" for name, module in self.mll.named_modules() if module is part)
+
+    def batches(self) -> dict[str, Batches]:
+        """What reads the loader, for each part of the MLL."""
+        objectives = [] if self.loader is None else map(self.objective, getattr(self.mll, "mlls", [self.mll]))
+        return {self.name_of(each.mll): found for each in objectives if (found := getattr(each, "batches", None))}
 
     def plan(self) -> Plan:
         """Check the data and choose the engines, before anything is allocated or changed."""
@@ -70,12 +101,12 @@ class Job:
 
     def _new_objective(self, mll: Any) -> Objective:
         if has_custom_loss(mll):
-            return UpstreamObjective(mll, self.run)
+            return UpstreamObjective(mll, self.run, self.team)
         if hasattr(mll, "mlls"):
-            return MeanOfParts(mll, self.run, [self.objective(part) for part in mll.mlls])
+            return MeanOfParts(mll, self.run, self.team, [self.objective(part) for part in mll.mlls])
         if is_variational(mll):
-            return VariationalObjective(mll, self.run, self.loader, self.owner)
-        return (ExactObjective if training_tensors(mll.model) else UpstreamObjective)(mll, self.run)
+            return VariationalObjective(mll, self.run, self.team, self.loader, self.owner)
+        return (ExactObjective if training_tensors(mll.model) else UpstreamObjective)(mll, self.run, self.team)
 
     def can_widen(self, mll: Any) -> bool:
         return dtype_of(mll) == torch.float32 and self.device.type != "mps"
@@ -93,10 +124,29 @@ class Job:
         for part in getattr(mll, "mlls", [mll]):
             self.objective(part).follow_model()
 
+    def _agree_with_the_other_ranks(self, limit: Limit) -> None:
+        """Equal budgets lead to the same engine, and to the same tiles."""
+        identity = identity_of(self.mll, self.owner, None)
+        hosts, identities = zip(*self.team.gather((socket.gethostname(), identity)), strict=True)
+        is_sharded = all(map(is_variational, getattr(self.mll, "mlls", [self.mll])))
+        for rank, theirs in enumerate(identities):
+            if found := difference(identities[0]["model"], theirs["model"]):
+                raise ValueError(f"Ranks 0 and {rank} have different models ({found}). Build the same on every rank.")
+            if not is_sharded and (found := difference(identities[0]["data"], theirs["data"])):
+                raise ValueError(f"Ranks 0 and {rank} differ ({found}). An exact GP needs all its data on every rank.")
+        sharers = 1 if self.accelerated else hosts.count(socket.gethostname())
+        self.run.budget = min(self.team.gather(limit.resolve(self.run.pool.free() // sharers)))
+
     def _tidy(self) -> None:
+        self.keeper.close()
         while self._objectives:
             self._objectives.popitem()[1].close()
         rewrite(self.mll, [Release()])
+
+
+def team_for(mll: Any, process_group: Any) -> Team:
+    """Made before anything is checked, so that the other ranks can be told of an error in the checks."""
+    return Team(process_group, device_of(mll) if isinstance(mll, torch.nn.Module) else None)
 
 
 def _usable_loader(mll: Any, loader: Iterable[Any] | None) -> Iterable[Any] | None:

@@ -44,6 +44,11 @@ def owner_of(mll: Any) -> Any:
     return max(owners, key=lambda owner: owner.likelihood is mll.likelihood, default=None)
 
 
+def whole_of(mll: Any, owner: Any) -> torch.nn.Module:
+    """One module that holds all the parameters and buffers of a fit, those of the owner's transforms included."""
+    return torch.nn.ModuleDict({"mll": mll} | ({} if owner is None else {"owner": owner}))
+
+
 def trainable(mll: Any) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in mll.named_parameters() if parameter.requires_grad}
 

@@ -8,6 +8,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from safefit._gp.models import is_botorch, likelihood_arguments
+from safefit._gp.team import Team
 from safefit._memory.backoff import with_backoff
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
@@ -16,10 +17,13 @@ T = TypeVar("T")
 
 
 class Objective:
-    """Evaluates the loss inside the run's budget. No graph outlives an evaluation."""
+    """Evaluates the loss inside the run's budget. No graph outlives an evaluation.
 
-    def __init__(self, mll: Any, run: Run) -> None:
-        self.mll, self.run = mll, run
+    Under a process group, what `backward` gives is right as a mean over the ranks.
+    """
+
+    def __init__(self, mll: Any, run: Run, team: Team) -> None:
+        self.mll, self.run, self.team = mll, run, team
         self._parameters = list(mll.parameters())
         self._kernels = [module for module in mll.modules() if isinstance(module, Kernel)]
 
@@ -34,7 +38,10 @@ class Objective:
 
     def evaluate(self, **kwargs: Any) -> Tensor:
         """The detached loss, one for each model of a batch. The gradients of its sum are left in `.grad`."""
-        return self.guarded(lambda: self.backward(1.0, kwargs).detach())
+        return self.guarded(lambda: self.averaged(self.backward(1.0, kwargs).detach()))
+
+    def averaged(self, loss: Tensor) -> Tensor:
+        return self.team.averaged(loss, self._parameters)
 
     def guarded(self, work: Callable[[], T]) -> T:
         """Run `work` from empty gradients, and again with less if memory runs out."""
@@ -44,7 +51,7 @@ class Objective:
                 parameter.grad = None
             active_dims = [kernel.active_dims for kernel in self._kernels]
             try:
-                with torch.enable_grad():
+                with torch.enable_grad(), self.team.recovering_together():
                     return work()
             except BaseException:
                 # GPyTorch unsets active_dims while it evaluates a kernel, and does not put it back after an error.
@@ -78,8 +85,8 @@ class Objective:
 class UpstreamObjective(Objective):
     """Upstream's own forward and backward pass. It is used as it is for a loss that safefit cannot see into."""
 
-    def __init__(self, mll: Any, run: Run) -> None:
-        super().__init__(mll, run)
+    def __init__(self, mll: Any, run: Run, team: Team) -> None:
+        super().__init__(mll, run, team)
         self._forward = _forward_of(mll)
 
     def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
@@ -98,8 +105,8 @@ class UpstreamObjective(Objective):
 class MeanOfParts(Objective):
     """The loss of a list of models, which are evaluated one after another so that they share the budget."""
 
-    def __init__(self, mll: Any, run: Run, parts: Sequence[Objective]) -> None:
-        super().__init__(mll, run)
+    def __init__(self, mll: Any, run: Run, team: Team, parts: Sequence[Objective]) -> None:
+        super().__init__(mll, run, team)
         self._parts = parts
         self._current = parts[0]
 
@@ -118,7 +125,7 @@ class MeanOfParts(Objective):
         return max((part.plan() for part in self._parts), key=lambda plan: (len(plan.fallbacks), plan.estimated_bytes))
 
     def shrink(self) -> None:
-        self._current.shrink()
+        self._parts[min(self.team.gather(self._parts.index(self._current)))].shrink()
 
 
 def _forward_of(mll: Any) -> Callable[..., Tensor]:

@@ -11,6 +11,7 @@ from safefit._gp.arguments import Request
 from safefit._gp.job import Job
 from safefit._gp.models import is_botorch
 from safefit._gp.routines import Routine
+from safefit._tensors.state import restore, snapshot
 
 
 def fit_with_retries(job: Job, mll: Any, routine: Routine, request: Request) -> Any:
@@ -45,13 +46,14 @@ class _Attempts:
                 return fit_gpytorch_mll(mll, optimizer=self._attempt, **self._request.retry_options)
             self._attempt_or_roll_back()
         except KeyboardInterrupt:
-            _restore(mll, self._worth_keeping)
+            restore(mll, self._worth_keeping)
+            self._job.keeper.save_alone()
             mll.eval()
             raise
         except Exception as error:
             if not (accept_stalled and _all_attempts_failed(error) and self._worth_keeping):
                 raise
-            _restore(mll, self._worth_keeping)
+            restore(mll, self._worth_keeping)
             self._job.run.loss = self._stalled_loss
             self._job.run.end("stopped", "the line search could not lower the loss further")
             self._job.run.fall_back(
@@ -61,11 +63,11 @@ class _Attempts:
         return mll.eval()
 
     def _attempt_or_roll_back(self) -> None:
-        before = _snapshot(self._mll)
+        before = snapshot(self._mll)
         try:
             self._attempt(self._mll)
         except Exception:
-            _restore(self._mll, before)
+            restore(self._mll, before)
             raise
 
     def _attempt(self, mll: Any, closure: None = None) -> Any:
@@ -74,27 +76,12 @@ class _Attempts:
         except KeyboardInterrupt:
             if self._routine.closure is not None:
                 self._routine.closure.return_to_best()
-            self._worth_keeping = _snapshot(mll)
+            self._worth_keeping = snapshot(mll)
             raise
         if str(getattr(result, "message", "")).startswith("ABNORMAL") and result.fval < self._stalled_loss:
-            self._worth_keeping, self._stalled_loss = _snapshot(mll), float(result.fval)
+            self._worth_keeping, self._stalled_loss = snapshot(mll), float(result.fval)
         return result
 
 
 def _all_attempts_failed(error: Exception) -> bool:
     return type(error).__name__ == "ModelFittingError"
-
-
-def _snapshot(mll: Any) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in _state_of(mll)}
-
-
-@torch.no_grad()
-def _restore(mll: Any, snapshot: dict[str, Tensor]) -> None:
-    for name, tensor in _state_of(mll):
-        if name in snapshot and snapshot[name].shape == tensor.shape and not torch.equal(tensor.cpu(), snapshot[name]):
-            tensor.copy_(snapshot[name])
-
-
-def _state_of(mll: Any) -> list[tuple[str, Tensor]]:
-    return [*mll.named_parameters(), *mll.named_buffers()]

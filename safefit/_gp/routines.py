@@ -7,7 +7,6 @@ from typing import Any
 
 from linear_operator.settings import cholesky_max_tries
 from torch import Tensor
-from torch.optim import Adam
 
 from safefit._gp.arguments import Request, check_settings, wants_torch_optimizer
 from safefit._gp.closures import BecameNoisy, WatchedClosure
@@ -15,15 +14,14 @@ from safefit._gp.coordinates import Coordinates
 from safefit._gp.job import Job
 from safefit._gp.lbfgs import scaled_minimize, scipy_minimize
 from safefit._gp.models import bounds_of, has_custom_loss, is_botorch, is_variational, trainable, training_tensors
+from safefit._gp.stepping import Stepping
+from safefit._gp.team import RankStopped
 from safefit._gp.variational.closed_form import ClosedFormFit
 from safefit._gp.variational.objective import VariationalObjective
-from safefit._gp.variational.plateau import Plateau
 from safefit._gp.variational.sparse import as_sparse_gp
-from safefit._gp.variational.stochastic import ScaledOptimizer
-from safefit._tensors.minimize import Bounds, Callback, minimize
+from safefit._tensors.minimize import Bounds, Callback
 from safefit._tensors.results import OptimizationStatus, make_result
 
-_DEFAULT: Any = object()
 # GPyTorch's own number. Importing BoTorch raises it, until the jitter is a thousand times the least noise.
 _FLOAT32_JITTER_TRIES = 3
 _NOISY_OPTIONS = {"maxiter": 200, "maxls": 5, "ftol": 2e-5}
@@ -39,7 +37,7 @@ class Routine:
         self._given, self._settings = request.optimizer_and_settings()
         self._optimise, self._name = self._choose()
         if self._optimise != self._users:
-            taker = self._torch if self._optimise == self._torch else self._plain_scipy
+            taker = Stepping.run if self._optimise == self._torch else self._plain_scipy
             check_settings(taker, self._settings, f"the fit by {self._name}")
         self.objective = job.objective(mll) if request.closure is None else None
         self.closure: WatchedClosure | None = None
@@ -52,15 +50,28 @@ class Routine:
         assert source is not None
         searches_lines = self._optimise != self._torch and self._job.loader is None
         self.closure = WatchedClosure(source, parameters, kwargs, run, remember_best=searches_lines)
-        steps_before = run.steps
+        self.closure.when_worth_keeping = self._job.keeper.offer
+        self._steps_before = run.steps
         try:
-            result = self._optimise(**settings)
+            result = self._optimise_together(settings)
         finally:
             run.strategy = f"{'your closure' if self.objective is None else self.objective.strategy}, {self._name}"
         if hasattr(result, "status"):  # A routine of the user's need not return anything.
-            run.steps, run.loss = steps_before + int(result.step), float(result.fval)
+            run.steps, run.loss = self._steps_before + int(result.step), float(result.fval)
             run.end(_status_of(result), _in_plain_words(result.message))
         return result
+
+    def _optimise_together(self, settings: dict[str, Any]) -> Any:
+        """Each rank draws its own restart from the priors, and a timeout or a callback may stop only one."""
+        job, result = self._job, None
+        job.share_state()
+        try:
+            result = self._optimise(**settings)
+            first, _ = job.team.stop()
+        except RankStopped as stopped:
+            first = stopped.rank
+        job.share_state(first)
+        return job.team.broadcast(result, first)
 
     def _choose(self) -> tuple[Callable[..., Any], str]:
         upstream = sys.modules.get("botorch.optim.fit")
@@ -85,12 +96,11 @@ class Routine:
         gp = as_sparse_gp(self._mll)
         assert gp is not None
         assert isinstance(self.objective, VariationalObjective)
-        fit, run = ClosedFormFit(gp, self.objective), self._job.run
+        fit, run = ClosedFormFit(gp, self.objective, self._job.keeper, self._job.name_of(self._mll)), self._job.run
         if not fit.applies():
             return self._torch()
-        steps_before = run.steps
         status, message = fit.run()
-        return make_result(run.steps - steps_before, run.loss or 0.0, status, 0.0, message)
+        return make_result(run.steps - self._steps_before, run.loss or 0.0, status, 0.0, message)
 
     def _is_large_variational(self) -> bool:
         if not is_variational(self._mll):
@@ -98,7 +108,7 @@ class Routine:
         if self._job.loader is not None or self._request.closure is not None:
             return True
         data = training_tensors(self._mll.model)
-        return bool(data) and len(data[-1]) > self._request.full_batch_limit
+        return bool(data) and self._job.team.total(len(data[-1])) > self._request.full_batch_limit
 
     def _users(self, **settings: Any) -> Any:
         assert self._given is not None
@@ -159,53 +169,15 @@ class Routine:
                 self.closure, self.closure.parameters, limits, method, options, callback, timeout_sec, patient
             )
 
-    def _torch(
-        self,
-        parameters: dict[str, Tensor] | None = None,
-        bounds: Bounds | None = None,
-        step_limit: int | None = None,
-        stopping_criterion: Any = _DEFAULT,
-        optimizer: Any = None,
-        scheduler: Any = None,
-        callback: Callback | None = None,
-        timeout_sec: float | None = None,
-    ) -> Any:
-        closure, mll = self.closure, self._mll
-        assert closure is not None
-        batches = getattr(self.objective, "batches", None)
-        # Without a loader, a BoTorch model follows upstream's path exactly.
-        as_upstream = batches is None and is_botorch(mll.model)
-        decay = None
-        if optimizer is None and as_upstream:
-            optimizer = Adam
-        elif optimizer is None:
-            optimizer = ScaledOptimizer(mll, closure.parameters)
-            decay = optimizer.slow_down if scheduler is None else None
-            self._name = optimizer.name
-        if stopping_criterion is _DEFAULT or type(stopping_criterion).__name__ == "_DefaultType":
-            if as_upstream:
-                from botorch.optim.stopping import ExpMAStoppingCriterion
-
-                stopping_criterion = ExpMAStoppingCriterion()
-            else:
-                stopping_criterion = Plateau(batches, decay, may_stop=step_limit is None)
-        limits = {**bounds_of(mll), **(bounds or {})}
-        result = minimize(
-            closure,
-            closure.parameters,
-            limits,
-            callback,
-            optimizer,
-            scheduler,
-            step_limit,
-            timeout_sec,
-            stopping_criterion,
-            same_batch_closure=closure.on_same_batch,
-        )
-        if isinstance(stopping_criterion, Plateau) and stopping_criterion.verdict:
-            result.message = stopping_criterion.verdict
-            result.status = type(result.status).SUCCESS
-        return result
+    def _torch(self, **settings: Any) -> Any:
+        assert self.closure is not None
+        self.closure.when_worth_keeping = bool  # It saves between its steps.
+        stepping = Stepping(self._job, self._mll, self.closure, getattr(self.objective, "batches", None))
+        try:
+            return stepping.run(**settings)
+        finally:
+            self._name = stepping.name
+            self._steps_before -= stepping.taken_before
 
 
 def _status_of(result: Any) -> str:

@@ -9,14 +9,19 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 from torch.optim import Optimizer
 
-from safefit._gp.job import Job
+from safefit._gp.job import Job, team_for
+from safefit._gp.keeper import Keeper
 from safefit._gp.models import bounds_of
 from safefit._gp.objectives import Objective
+from safefit._gp.team import RankStopped
+from safefit._memory.backoff import as_budget_error
+from safefit._memory.checkpoint import CheckpointPath
 from safefit._memory.errors import warn
 from safefit._memory.sizes import MemoryLimit
 from safefit._memory.tracebacks import unpinning
 from safefit._tensors.descent import Descent, NotFinite
 from safefit._tensors.solves import chunked_solves
+from safefit._tensors.state import restore_optimizer
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ def train_steps(
     steps: int,
     data_loader: Iterable[Any] | None = None,
     memory_limit: MemoryLimit = None,
+    *,
+    checkpoint: CheckpointPath = None,
+    checkpoint_every: int | None = None,
+    process_group: Any = None,
 ) -> Generator[Step, None, None]:
     """Run `zero_grad`, forward, backward and `optimizer.step()`, and yield after each step.
 
@@ -51,12 +60,36 @@ def train_steps(
         steps: How many steps to take. With a loader, each takes one batch, for as many epochs as that needs.
         data_loader: Batches of (X, y) for a variational GP. They may stay on the host.
         memory_limit: Extra working memory that the loop may take on the model's device.
+        checkpoint: A file to save the progress in, after the loop's body. The same call goes on from the saved step to
+            `steps` in total, and ends on the numbers of an unbroken run.
+        checkpoint_every: Steps between saves. None saves by time, at about 1% of it.
+        process_group: As for `fit_gpytorch_mll`. Every rank gets the same losses, and must leave at the same step.
 
     Example:
         for step in safefit.train_steps(mll, torch.optim.Adam(mll.parameters(), lr=0.1), 100):
             print(step.index, step.loss)
     """
-    job = Job(mll, data_loader, memory_limit)
+    with (team := team_for(mll, process_group)).failing_together():
+        job = Job(mll, data_loader, memory_limit, team=team)
+        _check(mll, optimizer, steps)
+        with as_budget_error(job.run.pool):
+            job.plan()
+            job.keeper = keeper = Keeper(
+                job, "train_steps", checkpoint, checkpoint_every, optimiser=_outline(mll, optimizer)
+            )
+        if keeper.saved_steps > steps:
+            raise keeper.refusal(f"it has taken {keeper.saved_steps:,} steps, which is more than steps={steps}")
+    return _loop(job, optimizer, int(steps))
+
+
+def _outline(mll: Any, optimizer: Optimizer) -> list[str]:
+    names = {id(parameter): name for name, parameter in mll.named_parameters()}
+    groups = enumerate(optimizer.param_groups)
+    held = [f"group {at}: {names.get(id(p), list(p.shape))}" for at, group in groups for p in group["params"]]
+    return [type(optimizer).__name__, *held]
+
+
+def _check(mll: Any, optimizer: Optimizer, steps: int) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError("optimizer must be a torch optimiser, such as torch.optim.Adam(mll.parameters(), lr=0.1).")
     if not isinstance(steps, numbers.Integral) or isinstance(steps, bool):
@@ -66,21 +99,30 @@ def train_steps(
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if not any(id(parameter) in held for parameter in mll.parameters()):
         raise ValueError("optimizer holds none of this model's parameters. Build it from mll.parameters().")
-    job.plan()
-    return _loop(job, optimizer, int(steps))
 
 
 def _loop(job: Job, optimizer: Optimizer, steps: int) -> Generator[Step, None, None]:
     stepper = None
     try:
-        with job.run as run:
-            job.prepare()
+        with job.team.failing_together(), job.run as run, as_budget_error(run.pool):
+            _resume(job, optimizer)
             stepper = _Stepper(job, job.objective(job.mll), optimizer)
             try:
-                for index in range(steps):
+                for index in range(run.steps, steps):
                     run.advance(loss := stepper.step())
                     yield Step(index, loss)
+                    job.keeper.offer()
+                _leave(job)
                 run.end("finished", "all steps were taken")
+            except GeneratorExit:
+                _leave(job)
+                raise
+            except RankStopped as stopped:
+                job.team.disband()
+                raise RuntimeError(
+                    f"Rank {stopped.rank} left the loop after {run.steps:,} steps, by an error, a break or a lower "
+                    "`steps`, so it has ended on every rank. To stop early, break on all ranks at the same step."
+                ) from None
             except NotFinite as cause:
                 run.end("failed", f"{cause}; the last finite parameters were kept")
                 warn(
@@ -92,6 +134,28 @@ def _loop(job: Job, optimizer: Optimizer, steps: int) -> Generator[Step, None, N
                 optimizer.zero_grad()
     finally:
         del job, optimizer  # This frame is in the traceback of any error.
+
+
+def _resume(job: Job, optimizer: Optimizer) -> None:
+    own = {id(parameter) for parameter in job.mll.parameters()}
+    others = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
+    job.keeper.resume()
+    job.prepare()
+    if (saved := job.keeper.recall("optimizer")) is not None:
+        for parameter, values in zip(others, saved["other parameters"], strict=True):
+            parameter.detach().copy_(values)
+        restore_optimizer(optimizer, saved["state"])
+    job.keeper.track("optimizer", lambda: {"state": optimizer.state_dict(), "other parameters": others})
+    job.share_state()
+
+
+def _leave(job: Job) -> None:
+    _, all_are_leaving = job.team.stop()
+    if all_are_leaving:
+        job.share_state()  # Buffers, such as the statistics of batch normalisation, follow each rank's own shard.
+        job.keeper.save()
+    else:
+        job.team.disband()
 
 
 class _Stepper:

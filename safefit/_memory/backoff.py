@@ -1,5 +1,6 @@
 """Recognising an out-of-memory error, and trying again with less."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -47,6 +48,21 @@ def with_backoff(attempt: Callable[[], T], shrink: Callable[[], None], pool: Poo
         # Outside the `except` block, where nothing refers to the failed attempt's tensors.
         reclaim_everything([] if pool is HOST else [pool])
         shrink()
+
+
+@contextlib.contextmanager
+def as_budget_error(pool: Pool) -> Iterator[None]:
+    """For memory that runs out where nothing can be made leaner, such as in an optimiser's own step."""
+    start = pool.used()
+    try:
+        yield
+    except Exception as error:
+        if not (is_out_of_memory(error) and pool.is_healthy()):
+            raise
+        reached = max(0, pool.used() - start)
+        raise MemoryBudgetError(
+            reached, reached, f"Free some memory on {pool.name}, or use a smaller model."
+        ) from error
 
 
 class Chunks:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -22,6 +22,7 @@ HOST_MARGIN = 3 * MIB
 
 class Host:
     name = "cpu"
+    ceiling: int | None = None  # The resident size at which `isolated` stops this process.
 
     def used(self) -> int:
         return int(_process(os.getpid()).memory_info().rss)
@@ -35,7 +36,18 @@ class Host:
             return int(getattr(_process(os.getpid()).memory_info(), "peak_wset", 0))
 
     def free(self) -> int:
-        return max(0, min(_headrooms()))
+        return max(0, min(self.headrooms().values()))
+
+    def headrooms(self) -> dict[str, int]:
+        """What is left under each limit in force, by its source."""
+        found = {"system memory": psutil.virtual_memory().available}
+        if by_group := list(cgroup_headroom()):
+            found["the cgroup's limit"] = min(by_group)
+        if (limit := _address_space_limit()) is not None:
+            found["RLIMIT_AS"] = limit - _process(os.getpid()).memory_info().vms
+        if self.ceiling is not None:
+            found["the limit of safefit.isolated"] = self.ceiling - self.used()
+        return found
 
     def trim(self) -> None:
         if (malloc_trim := _malloc_trim()) is not None:
@@ -48,15 +60,13 @@ class Host:
 HOST = Host()
 
 
-def _headrooms() -> Iterator[int]:
-    yield psutil.virtual_memory().available
-    yield from cgroup_headroom()
-    if sys.platform != "win32":
+def _address_space_limit() -> int | None:
+    try:
         import resource
-
-        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if limit != resource.RLIM_INFINITY:
-            yield limit - _process(os.getpid()).memory_info().vms
+    except ImportError:
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 @functools.lru_cache(maxsize=1)  # Keyed by pid, so that a forked child does not read its parent's figures.

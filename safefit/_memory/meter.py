@@ -2,8 +2,10 @@
 
 import math
 import threading
+import time
 
 from safefit._memory.pool import Pool
+from safefit._memory.trace import Trace
 
 _SAMPLE_SECONDS = 0.01
 
@@ -22,6 +24,7 @@ class Meter:
     def __init__(self, pool: Pool, trim_before: int | None = None) -> None:
         self._trim_before = math.inf if trim_before is None else trim_before
         self.pool = pool
+        self.trace, self._started = Trace(max), time.perf_counter()
         self.start = self._highest = pool.used()
         self._record = pool.high_water()
         # Not an Event: the collector may call `stop` on the sampler's thread, while that holds the Event's own lock.
@@ -29,6 +32,9 @@ class Meter:
         self._running.acquire()
         self._sampler = threading.Thread(target=self._watch, name="safefit-meter", daemon=True)
         self._sampler.start()
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
 
     def held(self) -> int:
         """Bytes held now, above the start."""
@@ -52,6 +58,7 @@ class Meter:
     def _watch(self) -> None:
         after_trim = self._trim_before / 2
         while not self._running.acquire(timeout=_SAMPLE_SECONDS):
-            if self.held() > (2 * after_trim + max(self._trim_before, 1.1 * after_trim)) / 3:
+            self.trace.add(self.seconds(), max(0, held := self.held()))
+            if held > (2 * after_trim + max(self._trim_before, 1.1 * after_trim)) / 3:
                 self.pool.trim()
                 after_trim = max(self.held(), self._trim_before / 2)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from safefit._memory.display import Rows, Tabular
 from safefit._memory.sizes import format_bytes
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Tabular):
     """What a fit would do and need. Memory is in bytes, above what the process holds on entry.
 
     Attributes:
@@ -25,11 +26,7 @@ class Plan:
     limit_bytes: int
     fallbacks: tuple[str, ...] = ()
 
-    def __repr__(self) -> str:
+    def _rows(self) -> Rows:
         memory = f"{format_bytes(self.estimated_bytes)} of {format_bytes(self.limit_bytes)} allowed, on {self.device}"
         rows = [("strategy", self.strategy), ("details", self.details), ("estimate", memory)]
-        return in_columns("safefit plan", rows + [("fallback", text) for text in self.fallbacks])
-
-
-def in_columns(title: str, rows: list[tuple[str, str]]) -> str:
-    return "\n".join([title, *(f"  {label:<9} {text}" for label, text in rows)])
+        return rows + [("fallback", text) for text in self.fallbacks]

@@ -14,10 +14,12 @@ _REFRESH_SECONDS = 0.2
 class Progress:
     """Shows steps, loss and memory. With "auto" it appears only to a person, and only once the fit is long."""
 
+    watched_elsewhere = False  # By whoever reads the parent process that relays this one's output.
+
     def __init__(self, mode: bool | str) -> None:
         if mode not in (True, False, "auto"):
             raise ValueError(f"progress={mode!r} is not understood. Use True, False or 'auto'.")
-        self._enabled = _somebody_is_watching() if mode == "auto" else bool(mode)
+        self._enabled = somebody_is_watching() if mode == "auto" else bool(mode)
         self._next_refresh = time.monotonic() + (_QUIET_SECONDS if mode == "auto" else 0.0)
         self._bar: Any = None
         self.rows: int | None = None
@@ -40,8 +42,8 @@ class Progress:
             self._bar.close()
 
 
-def _somebody_is_watching() -> bool:
-    return "ipykernel" in sys.modules or bool(getattr(sys.stderr, "isatty", bool)())
+def somebody_is_watching() -> bool:
+    return Progress.watched_elsewhere or "ipykernel" in sys.modules or bool(getattr(sys.stderr, "isatty", bool)())
 
 
 def _new_bar(steps: int, rows: int | None) -> Any:

@@ -1,18 +1,19 @@
 """What a fit did, and where that is kept."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from safefit._memory.plan import in_columns
+from safefit._memory.display import Rows, Tabular
+from safefit._memory.plotting import plot_report
 from safefit._memory.sizes import format_bytes
+from safefit._memory.trace import unpacked
 
 # Stored on the model as a dict of plain values, so that a pickled GP opens without safefit.
 _ATTRIBUTE = "_safefit_report"
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Tabular):
     """What a fit or a scope did. Memory is in bytes, above what the process held on entry.
 
     Attributes:
@@ -28,6 +29,8 @@ class Report:
         limit_bytes: The budget in force, where there is one.
         fallbacks: Each change of plan on the way.
         holders: For a scope, what keeps the autograd graphs that were made inside it alive.
+        resumed_at: The step at which it went on from a checkpoint. `steps` includes those before.
+        fallback_seconds: When each of `fallbacks` came.
     """
 
     strategy: str
@@ -42,17 +45,36 @@ class Report:
     limit_bytes: int | None
     fallbacks: tuple[str, ...]
     holders: tuple[str, ...] = ()
+    resumed_at: int | None = None
+    fallback_seconds: tuple[float, ...] = ()
+    _loss_trace: bytes = b""
+    _memory_trace: bytes = b""
 
     @property
     def released_bytes(self) -> int:
         """How much of the peak was given back."""
         return self.peak_bytes - self.kept_bytes
 
-    def __repr__(self) -> str:
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON. `loss_history` and `memory_history` hold up to 256 pairs [seconds, value]."""
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in public.items()} | {
+            "released_bytes": self.released_bytes,
+            "loss_history": [list(point) for point in unpacked(self._loss_trace)],
+            "memory_history": [[seconds, int(size)] for seconds, size in unpacked(self._memory_trace)],
+        }
+
+    def plot(self) -> Any:
+        """A matplotlib Figure of loss and memory over time, with the fallbacks marked. It needs the `plot` extra."""
+        return plot_report(self.to_dict())
+
+    def _rows(self) -> Rows:
         allowed = "" if self.limit_bytes is None else f" of {format_bytes(self.limit_bytes)} allowed"
         rows = [("strategy", self.strategy), ("stopped", f"{self.stop_reason} ({self.status})")]
         if self.steps:
-            rows.append(("steps", f"{self.steps:,}"))
+            rows.append(
+                ("steps", f"{self.steps:,}" + ("" if self.resumed_at is None else f", resumed at {self.resumed_at:,}"))
+            )
         if self.loss is not None:
             rows.append(("loss", f"{self.loss:.6g}"))
         rows += [
@@ -63,12 +85,12 @@ class Report:
             *(("fallback", text) for text in self.fallbacks),
             *(("held", text) for text in self.holders),
         ]
-        return in_columns("safefit report", rows)
+        return rows
 
 
 def attach(made: Report, *models: object) -> None:
     for model in models:
-        vars(model)[_ATTRIBUTE] = dataclasses.asdict(made)
+        vars(model)[_ATTRIBUTE] = dict(vars(made))
 
 
 def report(model: object) -> Report:

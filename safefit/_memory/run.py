@@ -1,7 +1,6 @@
 """The life of one call: meter it, release once at the end whatever happened, and report."""
 
 import sys
-import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Self
@@ -14,6 +13,7 @@ from safefit._memory.progress import Progress
 from safefit._memory.reclaim import reclaim_everything, reclaim_host
 from safefit._memory.report import Report, attach
 from safefit._memory.sizes import Limit
+from safefit._memory.trace import Trace
 from safefit._memory.tracebacks import unpin
 
 
@@ -47,7 +47,10 @@ class Run:
         self.status, self.stop_reason = "finished", "done"
         self.steps = 0
         self.loss: float | None = None
+        self.resumed_at: int | None = None
         self.fallbacks: list[str] = []
+        self._fallback_seconds: list[float] = []
+        self._losses = Trace(lambda _, later: later)
         self.used_other_accelerator = False  # One that has no pool to ask, such as XGBoost's.
         self._models = models
         self._tidy = tidy
@@ -58,6 +61,8 @@ class Run:
         """Count one step or one evaluation of the loss."""
         self.steps += 1
         self.loss = loss
+        if loss is not None:
+            self._losses.add(self._meter.seconds(), loss)
         self.show_progress()
 
     def count_rows(self, total: int) -> None:
@@ -70,6 +75,9 @@ class Run:
     def end(self, status: str, reason: str) -> None:
         self.status, self.stop_reason = status, reason
 
+    def has_room_for(self, size: int) -> bool:
+        return self.budget is None or self._meter.held() + size <= self.budget
+
     def ran_out(self, remedy: str) -> MemoryBudgetError:
         """The error for when less was free than the plan was told. How much more would do is not known."""
         reached = self._meter.peak()
@@ -78,6 +86,7 @@ class Run:
     def note(self, message: str) -> None:
         """Record a change of plan that leaves the result as it was."""
         self.fallbacks.append(message)
+        self._fallback_seconds.append(self._meter.seconds())
 
     def fall_back(self, message: str) -> None:
         """Record, and warn once, that the result is no longer the computation that was asked for."""
@@ -87,7 +96,6 @@ class Run:
 
     def __enter__(self) -> Self:
         self._already_handling = sys.exception()
-        self._started = time.perf_counter()
         self._meter = Meter(self.pool, self.budget if self.pool is HOST else None)
         return self
 
@@ -111,11 +119,15 @@ class Run:
             stop_reason=self.stop_reason,
             steps=self.steps,
             loss=self.loss,
-            seconds=time.perf_counter() - self._started,
+            seconds=self._meter.seconds(),
             peak_bytes=peak,
             kept_bytes=min(peak, max(0, self._meter.held())),
             limit_bytes=self.budget,
             fallbacks=tuple(self.fallbacks),
+            resumed_at=self.resumed_at,
+            fallback_seconds=tuple(self._fallback_seconds),
+            _loss_trace=self._losses.packed(),
+            _memory_trace=self._meter.trace.packed(),
         )
         attach(self.report, *self._models)
         self._models, self._tidy, self._already_handling = (), None, None

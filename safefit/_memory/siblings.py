@@ -11,15 +11,19 @@ import psutil
 from safefit._memory.host import HOST
 
 
-def fair_share(free: int) -> int:
-    """This thread's part of `free` bytes. What the other workers hold already counts toward their parts."""
+def fair_share(free: int, threads_share: bool = True) -> int:
+    """This thread's part of `free` bytes. What the other workers hold already counts toward their parts.
+
+    Args:
+        threads_share: False for work that has all the threads of a Dask worker to itself.
+    """
     others, own = _other_workers(), HOST.used()
     count = len(others) + 1
     share = max(free // count, min(free, (free + own + sum(others)) // count - own))
     if (worker := _dask_worker()) is None:
         return share // _pool_threads()
     limit = worker.memory_manager.memory_limit
-    return int(max(0, min(share, limit - own) if limit else share) // worker.state.nthreads)
+    return int(max(0, min(share, limit - own) if limit else share) // (worker.state.nthreads if threads_share else 1))
 
 
 def _other_workers() -> list[int]:

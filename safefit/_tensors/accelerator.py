@@ -9,6 +9,7 @@ import torch
 
 from safefit._memory.host import HOST
 from safefit._memory.pool import Pool
+from safefit._memory.sizes import format_bytes
 
 
 class Accelerator:
@@ -73,6 +74,17 @@ def started_accelerators() -> list[Pool]:
         if getattr(backend, "is_initialized", backend.is_available)():
             kinds.append(other.type)
     return [Accelerator(torch.device(kind)) for kind in kinds]
+
+
+def described_accelerators() -> list[tuple[str, str]]:
+    """The name of each, and a line about it. This starts them."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or not torch.accelerator.is_available():
+        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        return [("gpu", f"none found; torch was built {build}")]
+    devices = [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())]
+    name_of = getattr(getattr(torch, kind.type), "get_device_name", str)
+    return [(str(each), f"{name_of(each)}, {format_bytes(Accelerator(each).free())} free") for each in devices]
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:

@@ -43,18 +43,19 @@ class Descent:
         """Step from the point just evaluated. Optimisers such as L-BFGS evaluate further points on the way."""
         self._saved.clear()
         self._saved = [(parameter, parameter.detach().clone()) for parameter in self._parameters()]
-        if self._reevaluates:
-            known = [loss]
+        known = [loss]
 
-            def closure() -> Any:
-                if known:
-                    return known.pop()
-                self._clamp()
-                return self._detached(loss_and_gradients)
+        def closure() -> Any:
+            if known:
+                return known.pop()
+            self._clamp()
+            return self._detached(loss_and_gradients)
 
-            self._optimizer.step(closure)
-        else:
-            self._optimizer.step()
+        try:
+            self._optimizer.step(closure) if self._reevaluates else self._optimizer.step()
+        except Exception:
+            self._roll_back()  # Some parameters may have moved and others not.
+            raise
         if not _all_finite([parameter.detach() for parameter, _ in self._saved]):
             raise self._rolled_back("a step made the parameters NaN or infinite")
         self._clamp()
@@ -84,9 +85,12 @@ class Descent:
                 parameter.clamp_(max=upper)
 
     @torch.no_grad()
-    def _rolled_back(self, cause: str) -> NotFinite:
+    def _roll_back(self) -> None:
         for parameter, saved in self._saved:
             parameter.copy_(saved)
+
+    def _rolled_back(self, cause: str) -> NotFinite:
+        self._roll_back()
         return NotFinite(cause)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -80,10 +80,12 @@ def minimize(
     timeout_sec: float | None,
     stopping_criterion: Callable[[Tensor], bool] | None,
     same_batch_closure: Closure | None = None,
+    numbering: Callable[[Optimizer, Any, Any], Iterator[int]] = lambda *_: itertools.count(1),
 ) -> OptimizationResult:
     """The loop of `torch_minimize`, for callers that release memory themselves.
 
     If `closure` moves on to new data at each call, `same_batch_closure` is what a line search should call.
+    `numbering` is given the optimiser, the scheduler and the stopping rule, and yields the number of each step.
     """
     started = time.monotonic()
     if step_limit is None and stopping_criterion is None and timeout_sec is None:
@@ -107,7 +109,10 @@ def minimize(
 
     step = 0
     try:
-        for step in itertools.count(1) if step_limit is None else range(1, step_limit + 1):  # noqa: B007
+        for number in numbering(optimizer, scheduler, stopping_criterion):
+            if step_limit is not None and number > step_limit:
+                break
+            step = number
             loss = descent.evaluate(evaluate)
             runtime = time.monotonic() - started
             current = result(OptimizationStatus.RUNNING)

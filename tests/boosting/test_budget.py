@@ -62,16 +62,25 @@ def test_when_nothing_fits_the_error_names_a_parameter(parameters, remedy):
 
 
 def test_trees_that_outgrow_the_budget_are_kept_with_a_warning():
-    model = safefit.XGBRegressor(max_depth=9, n_estimators=300, learning_rate=0.01, max_bin=16, n_jobs=1)
-    with pytest.warns(safefit.FallbackWarning, match="Training stopped after"):
-        model.set_params(memory_limit="24MiB").fit(X[:, :3], y)
-    assert 30 < safefit.report(model).steps == model.get_booster().num_boosted_rounds() < 300
+    code = """
+        import safefit
+        from tests.boosting.problems import table
+
+        model = safefit.XGBRegressor(max_depth=9, n_estimators=2, learning_rate=0.01, max_bin=16, n_jobs=1)
+        model.fit(*table(4000, 3)).set_params(memory_limit="24MiB", n_estimators=300).fit(*table(4000, 3))
+        report = safefit.report(model)
+        print(model.get_booster().num_boosted_rounds(), report.peak_bytes, *report.fallbacks)
+    """
+    rounds, peak, warning = python(code).split(maxsplit=2)
+    assert warning.startswith(f"Training stopped after {rounds} of 300")
+    assert int(rounds) > 30
+    assert int(peak) < 24 * MIB
 
 
 def test_measured_peaks_stay_inside_the_least_limit():
     code = """
         from benchmarks.boosting_budgets import run_case
-        for form, columns, depth in [("memmap", 60, 4), ("dense", 20, 11), ("missing", 20, 4)]:
+        for form, columns, depth in [("memmap", 100, 4), ("dense", 20, 11), ("missing", 20, 4)]:
             case = form, 1_200_000 // depth, columns, "Regressor", {"max_depth": depth, "max_bin": 32}
             share, strategy, *_ = run_case(case, 0.0)
             print(share, strategy)

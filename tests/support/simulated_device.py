@@ -35,6 +35,7 @@ class State:
     Attributes:
         limit: Allocations past it raise `torch.OutOfMemoryError`. `mem_get_info` does not reveal it.
         hook: Called as `hook(operation, args, kwargs)` before every operation.
+        allocations: How many there have been. The one with the number `fail_at` runs out of memory.
         caches_emptied: How often `empty_cache` was called.
     """
 
@@ -45,13 +46,15 @@ class State:
 
     def reset(self):
         self.peak, self.limit, self.hook, self.caches_emptied = self.live, None, None, 0
+        self.allocations, self.fail_at = 0, None
 
     def count(self, tensor):
         storage = tensor.untyped_storage()
         key, size = storage._cdata, storage.nbytes()
         if key in self._storages:
             return
-        if self.limit is not None and self.live + size > self.limit:
+        self.allocations += 1
+        if self.allocations == self.fail_at or (self.limit is not None and self.live + size > self.limit):
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         self._storages.add(key)
         self.live += size

@@ -16,13 +16,14 @@ from numba.extending import overload
 from torch import Tensor
 
 from safefit._gp.exact.stationary import LOWEST_EXPONENT
+from safefit._gp.team import ALONE, Team
 
 _BLOCK = 256
 _FAST_MATH = {"contract", "reassoc", "nsz", "arcp", "nnan", "ninf"}
 _TAYLOR = tuple(1 / math.factorial(order) for order in range(12, -1, -1))
 
 
-def fused_product(z: Tensor, vectors: Tensor, smoothness: float) -> Tensor:
+def fused_product(z: Tensor, vectors: Tensor, smoothness: float, team: Team = ALONE) -> Tensor:
     points, given = _packed(z, len(z.mT) + len(z.mT) % 2), _packed(vectors, len(vectors.mT))
     product = torch.zeros(given.shape, dtype=z.dtype, device="cpu").numpy()
     threads = min(torch.get_num_threads(), max(1, len(points) // 4))
@@ -32,7 +33,7 @@ def fused_product(z: Tensor, vectors: Tensor, smoothness: float) -> Tensor:
     scratch = z.new_empty(threads, 4 + given.shape[1], _BLOCK).numpy()
     # Numba's own thread pools do not survive a fork, or calls from two threads at once.
     with ThreadPoolExecutor(max(1, threads - 1)) as pool:
-        for total in range(len(points)):
+        for total in range(team.rank, len(points), team.size):
             others = [pool.submit(_round, *arguments, scratch, total, share) for share in range(1, threads)]
             _round(*arguments, scratch, total, 0)
             for other in others:

@@ -11,6 +11,7 @@ from torch import Tensor
 from safefit._gp.exact.preconditioner import Preconditioner
 from safefit._gp.exact.solver_settings import training_tolerance
 from safefit._gp.exact.system import Solution, System
+from safefit._gp.team import Team
 from safefit._memory.host import HOST
 from safefit._memory.run import Run
 from safefit._memory.sizes import MIB
@@ -32,8 +33,9 @@ def report_divergence(convergence: Convergence, run: Run) -> None:
 
 
 @torch.no_grad()
-def solve_iteratively(system: System, scale: float, rank: int, run: Run) -> Solution:
+def solve_iteratively(system: System, scale: float, rank: int, run: Run, team: Team) -> Solution:
     """Also sends the covariance's gradient, times `scale`, into the system's tiles."""
+    system.tiles.team = team
     solver = ConjugateGradients(system, rank)
     preconditioner, count = solver.preconditioner, settings.num_trace_samples.value()
     # The same signs at every step, from a generator of our own.
@@ -58,7 +60,7 @@ def solve_iteratively(system: System, scale: float, rank: int, run: Run) -> Solu
     def weights_of(rows: slice, columns: slice) -> Tensor:
         return torch.cat([left[:, rows], right[:, rows]], -1) @ torch.cat([right[:, columns], left[:, columns]], -1).mT
 
-    system.tiles.add_symmetric_gradient(weights_of, scale / 4)
+    system.tiles.add_symmetric_gradient(weights_of, team.size * scale / 4)  # The ranks' gradients are averaged.
     return Solution(quadratic + log_determinant.to(quadratic.dtype), alpha, precision)
 
 
@@ -108,7 +110,8 @@ class ConjugateGradients:
         if vectors.is_cpu and vectors.nbytes > MIB:
             HOST.trim()  # glibc seldom reuses the holes that aligned arrays of one size leave.
         spread = self.preconditioner.whiten_transposed(vectors)
-        product = self._system.tiles.multiply(spread).addcmul_(self._system.noise.unsqueeze(-1), spread)
+        self._system.tiles.team.sum_(product := self._system.tiles.multiply(spread))
+        product.addcmul_(self._system.noise.unsqueeze(-1), spread)
         del spread
         product = self.preconditioner.whiten(product)
         self._curvatures.append(curvature := (vectors * product).sum(1))

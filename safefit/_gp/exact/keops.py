@@ -7,26 +7,28 @@ import torch
 from torch import Tensor
 
 from safefit._gp.exact.stationary import RBF
+from safefit._gp.exact.tiles import spans
+from safefit._gp.team import ALONE, Team
 
 # Matrix entries a call. Ctrl-C is heard only between calls, and a display's watchdog ends a kernel that runs long.
 _ENTRIES = 2**35
 
 
-def keops_product(z: Tensor, vectors: Tensor, smoothness: float) -> Tensor:
+def keops_product(z: Tensor, vectors: Tensor, smoothness: float, team: Team = ALONE) -> Tensor:
     from pykeops.torch import LazyTensor
 
     z, vectors = z.contiguous(), vectors.contiguous()
-    parts = []
-    for rows in z.split(max(2, _ENTRIES // len(z))):
-        squares = LazyTensor(rows, axis=0).sqdist(LazyTensor(z, axis=1))
+    product, own = torch.zeros_like(vectors), team.share_of(len(z))
+    for rows in spans(own.start, own.stop, max(2, _ENTRIES // len(z))):
+        squares = LazyTensor(z[rows], axis=0).sqdist(LazyTensor(z, axis=1))
         if smoothness == RBF:
             correlation = (-squares).exp()
         else:
             distance = squares.sqrt()
             polynomial = {0.5: 1, 1.5: 1 + distance, 2.5: 1 + distance + squares / 3}[smoothness]
             correlation = (-distance).exp() * polynomial
-        parts.append((correlation * LazyTensor(vectors, axis=1)).sum(dim=1))
-    return torch.cat(parts)
+        product[rows] = (correlation * LazyTensor(vectors, axis=1)).sum(dim=1)
+    return product
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from safefit._gp.exact.planning import Method
 from safefit._gp.exact.priors import Prior, Route
 from safefit._gp.models import device_of
 from safefit._gp.objectives import UpstreamObjective
+from safefit._gp.team import Team
 from safefit._memory.host import HOST
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
@@ -21,14 +22,16 @@ from safefit._tensors.accelerator import preserved_random_state
 
 
 class ExactObjective(UpstreamObjective):
-    def __init__(self, mll: Any, run: Run) -> None:
-        super().__init__(mll, run)
+    def __init__(self, mll: Any, run: Run, team: Team) -> None:
+        super().__init__(mll, run, team)
         assert run.budget is not None
         self._choice = Choice(mll, run.budget)
 
     @property
     def strategy(self) -> str:
-        return self._choice.engine.method.value
+        method = self._choice.engine.method
+        repeated = self.team.size > 1 and method is not Method.ITERATIVE
+        return f"{method.value}, repeated by each rank" if repeated else method.value
 
     @property
     def noisy(self) -> bool:
@@ -68,5 +71,5 @@ class ExactObjective(UpstreamObjective):
         prior = Prior(model, model.train_inputs, route, engine.tiling, whole)
         solve: Solver = solve_by_cholesky
         if engine.method is Method.ITERATIVE:
-            solve = functools.partial(solve_iteratively, rank=engine.rank, run=self.run)
+            solve = functools.partial(solve_iteratively, rank=engine.rank, run=self.run, team=self.team)
         return backward_loss(self.mll, prior, solve, self._choice.product(), weight, kwargs)

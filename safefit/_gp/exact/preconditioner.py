@@ -34,21 +34,24 @@ class Preconditioner:
 
         values, vectors = _eigenpairs(among_landmarks, precise)
         whitening = vectors * (values.clamp_min(0) + 10 * rounding * values[:, -1:] + 1e-30).rsqrt().unsqueeze(1)
-        self._basis = system.noise.new_empty(*system.noise.shape, whitening.size(-1))
+        self._basis = system.noise.new_zeros(*system.noise.shape, whitening.size(-1))
         gram = torch.zeros_like(whitening)
         chunk = max(1, tiles.tiling.height * tiles.tiling.width // max(len(landmarks), tiles.tiling.width))
-        for rows in spans(0, tiles.points, chunk):
+        own = tiles.team.share_of(tiles.points)
+        for rows in spans(own.start, own.stop, chunk):
             lines = tiles.lines(rows)
             self._basis[:, lines] = tiles.block(rows, landmarks).to(precise) @ whitening / self._root_noise[:, lines]
             stored = self._basis[:, lines].to(precise)
             gram.baddbmm_(stored.mT, stored)
+        tiles.team.sum_(gram)
 
         values, vectors = _eigenpairs(gram, precise)
         kept = values > _NEGLIGIBLE + 100 * torch.finfo(precise).eps * values[:, -1:]
         values = torch.where(kept, values, 0)
         rotation = vectors * torch.where(kept, values.rsqrt(), 0).unsqueeze(1)
-        for part in self._basis.split(chunk * tiles.outputs, dim=1):
+        for part in self._basis[:, tiles.lines(own)].split(chunk * tiles.outputs, dim=1):
             part.copy_(part.to(precise) @ rotation)
+        tiles.team.sum_(self._basis)
         self._shrinkage = ((1 + values).rsqrt() - 1).to(dtype).unsqueeze(-1)
         self.log_determinant = values.log1p().sum(-1) + 2 * self._root_noise.to(precise).log().sum((1, 2))
 

@@ -10,13 +10,15 @@ from gpytorch.kernels import keops
 from torch import Tensor
 
 from safefit._gp.exact.tiles import Points, Tiles, Tiling
+from safefit._gp.team import Team
 
 RBF = math.inf  # The limit of the Matérn family's smoothness.
 # Smaller correlations change no sum, and would become denormal numbers, which some processors are very slow at.
 LOWEST_EXPONENT = {torch.float32: -30.0, torch.float64: -100.0}
 
-# Multiplies the correlation matrix of (points, features) by (points, vectors), given the smoothness.
-Product = Callable[[Tensor, Tensor, float], Tensor]
+# Multiplies the correlation matrix of (points, features) by (points, vectors), given the smoothness. The ranks'
+# results add up to the product.
+Product = Callable[[Tensor, Tensor, float, Team], Tensor]
 
 
 class Stationary(NamedTuple):
@@ -83,14 +85,15 @@ class StationaryTiles(Tiles):
         self._moments[columns].addmm_(slope.mT, self._padded[rows])
 
     def pending_gradients(self) -> list[tuple[Tensor, Tensor]]:
-        assert self._moments is not None
+        if self._moments is None:  # There were fewer tiles than ranks.
+            return []
         pull = torch.addcmul(self._moments[:, :-2], self._moments[:, -2:-1], self._z, value=-1)
         return list(zip(self._in_graph, (pull.mul_(2 * self._variance), self._variance_gradient), strict=True))
 
     def multiply(self, vectors: Tensor) -> Tensor:
         if self._product is None:
             return super().multiply(vectors)
-        return self._product(self._z, vectors[0], self._smoothness).mul_(self._variance).unsqueeze(0)
+        return self._product(self._z, vectors[0], self._smoothness, self.team).mul_(self._variance).unsqueeze(0)
 
     def _squared_distances(self, rows: Points, columns: Points) -> Tensor:
         left, right = self._padded[rows], self._padded[columns]

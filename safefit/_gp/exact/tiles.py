@@ -1,10 +1,13 @@
 """Covariance matrices that are computed a tile at a time, and never held whole."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from safefit._gp.team import ALONE
 
 Points = slice | Tensor
 
@@ -26,7 +29,10 @@ class Tiles:
     Attributes:
         points: How many input points there are.
         outputs: How many consecutive rows of the matrix belong to each point.
+        team: The ranks that share the tiles. Products and gradients cover only this rank's.
     """
+
+    team = ALONE
 
     def __init__(self, points: int, outputs: int, tiling: Tiling) -> None:
         self.points, self.outputs, self.tiling = points, outputs, tiling
@@ -48,6 +54,9 @@ class Tiles:
         return slice(points.start * self.outputs, points.stop * self.outputs)
 
     def lower_triangle(self) -> Iterator[tuple[slice, slice]]:
+        return itertools.islice(self._whole_lower_triangle(), self.team.rank, None, self.team.size)
+
+    def _whole_lower_triangle(self) -> Iterator[tuple[slice, slice]]:
         for columns in spans(0, self.points, self.tiling.width):
             # Kernels treat x1 == x2 specially, so a tile on the diagonal is square.
             yield columns, columns

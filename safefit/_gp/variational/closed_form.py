@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sized
+from typing import Any
 
 import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from safefit._gp.batches import Batch
 from safefit._gp.coordinates import Coordinates
+from safefit._gp.keeper import Keeper
 from safefit._gp.lbfgs import scaled_minimize
 from safefit._gp.models import bounds_of, trainable
 from safefit._gp.variational.collapsed import Data, Optimum, backward_bound, best_q, prior_loss
@@ -32,14 +34,16 @@ _INDUCING_SCALE = 3.0
 
 
 class ClosedFormFit:
-    def __init__(self, gp: SparseGP, objective: VariationalObjective) -> None:
+    def __init__(self, gp: SparseGP, objective: VariationalObjective, keeper: Keeper, name: str) -> None:
+        self._keeper, self._entry, self._team = keeper, f"stages of {name}", objective.team
         self._gp, self._objective, self._run = gp, objective, objective.run
         in_q = {id(parameter) for parameter in gp.q.parameters()}
         self._parameters = {name: p for name, p in trainable(gp.mll).items() if id(p) not in in_q}
         self._points = gp.strategy.inducing_points
         self._inducing = self._used = self._points.size(-2)
         self._slack = math.inf
-        self._sample, self._total = fair_sample(self._epoch(), self._sample_size)
+        self._sample, self._total = fair_sample(self._epoch, self._sample_size, self._team)
+        objective.share_start()
         self._spread = float(self._sample.targets.double().std().nan_to_num(1.0)) or 1.0
 
     @torch.no_grad()
@@ -51,7 +55,8 @@ class ClosedFormFit:
         try:
             most_rows = self._optimise(sizes) if self._parameters else 0
             self._set_q(self._data(self._total))
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
+            self._team.fail(interrupt)
             self._set_q(self._data(sizes[0]))  # The q(u) from before means nothing beside the new hyperparameters.
             raise
         if not math.isfinite(self._run.loss or 0):
@@ -66,13 +71,26 @@ class ClosedFormFit:
             stages.insert(0, (sizes[0], _MOST_INDUCING_AT_FIRST))
         work = Work(self._inducing, self._gp.q.batch_shape.numel(), self._points.element_size())
         schedule, rows_so_far, self._used = Schedule(), 0, stages[0][1]
-        self._choose_start(self._data(sizes[0]))
-        for index, (rows, inducing) in enumerate(stages):
+        state = self._keeper.recall(self._entry)
+        if state is None:
+            self._choose_start(self._data(sizes[0]))
+            first = 0
+        else:
+            first, rows_so_far, schedule.left = state["stage"], state["rows"], state["allowance"]
+            self._used, self._slack = state["inducing"], state["slack"]
+
+        def describe() -> dict[str, Any]:
+            reached = {"stage": index, "rows": rows_so_far, "inducing": self._used}
+            return reached | {"allowance": schedule.left, "slack": self._slack}
+
+        for index in range(first, len(stages)):
+            rows, inducing = stages[index]
             if self._slack < _NEGLIGIBLE_SLACK:
                 inducing = self._used
-            gain = self._likely_gain(rows_so_far, rows, inducing)
+            gain = math.inf if index == first else self._likely_gain(rows_so_far, rows, inducing)
             if schedule.begin(work.evaluation(rows, inducing), len(stages) - index, gain):
                 rows_so_far, self._used = rows, inducing
+                self._keeper.track(self._entry, describe)
                 self._run_stage(self._data(rows), schedule)
         return rows_so_far
 
@@ -97,6 +115,7 @@ class ClosedFormFit:
             self._run.advance(value)
             if value < lowest:
                 lowest, self._slack = value, slack
+                self._keeper.offer()
             return loss, []
 
         coordinates = Coordinates(self._gp.mll, self._parameters, self._spread, _INDUCING_SCALE)
@@ -113,7 +132,7 @@ class ClosedFormFit:
         penalty = 0.1 * (variance.mean(-1) / highest).log().relu().square().sum()
         if penalty.requires_grad and bool(penalty > 0):
             penalty.backward()
-        return loss + penalty.detach(), slack
+        return self._objective.averaged(loss + penalty.detach()), slack
 
     def _used_points(self) -> Tensor:
         if self._used == self._inducing:
@@ -140,7 +159,7 @@ class ClosedFormFit:
     @torch.no_grad()
     def _best_q(self, points: Tensor, data: Data, as_model: bool) -> Optimum:
         factor = psd_safe_cholesky(self._gp.inducing_covariance(points, as_model))
-        return best_q(self._gp, factor, (self._gp.rows(points, batch) for batch in data.chunks()), data.population)
+        return best_q(self._gp, factor, points, data)
 
     def _set_q(self, data: Data) -> None:
         @torch.no_grad()
@@ -158,13 +177,13 @@ class ClosedFormFit:
         """A part of the sample stands for as much of `num_data` as it is of the loader's rows."""
 
         def chunks() -> Iterator[Batch]:
-            whole = [self._sample.take(slice(0, rows))] if rows <= self._sample.rows else self._epoch()
-            for batch in regrouped(whole, self._chunk_rows):
+            whole = [self._sample.take(self._team.share_of(rows))] if rows <= self._sample.rows else self._epoch()
+            for batch in regrouped((batch for batch in whole if batch.rows), self._chunk_rows):
                 for part in self._objective.parts_of(batch, self._chunk_rows()):
                     self._run.show_progress()
                     yield part
 
-        return Data(chunks, self._gp.mll.num_data * rows / self._total)
+        return Data(chunks, self._gp.mll.num_data * rows / self._total, self._team)
 
     def _chunk_rows(self) -> int:
         return max(1, min(self._objective.most_rows // 2, max(1024, min(8192, _CHUNK_ENTRIES // self._used))))

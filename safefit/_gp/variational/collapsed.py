@@ -15,6 +15,7 @@ from torch import Tensor
 
 from safefit._gp.batches import Batch
 from safefit._gp.exact.tiles import spans
+from safefit._gp.team import Team
 from safefit._gp.variational.sparse import Rows, SparseGP
 from safefit._tensors.descent import backward_where_needed
 
@@ -22,10 +23,11 @@ _PANELS = 4
 
 
 class Data(NamedTuple):
-    """Rows that can be read again and again, and that stand for `population` rows."""
+    """Rows that can be read again and again. With those of the other ranks, they stand for `population` rows."""
 
     chunks: Callable[[], Iterable[Batch]]
     population: float
+    team: Team
 
 
 class Optimum(NamedTuple):
@@ -52,11 +54,12 @@ class Optimum(NamedTuple):
 
 
 @torch.no_grad()
-def best_q(gp: SparseGP, factor: Tensor, parts: Iterable[Rows], population: float) -> Optimum:
+def best_q(gp: SparseGP, factor: Tensor, points: Tensor, data: Data) -> Optimum:
     shape, count, jitter = gp.q.batch_shape, factor.size(-1), gp.strategy.jitter_val
     gram, pull = factor.new_zeros(*shape, count, count), factor.new_zeros(*shape, count, 1)
     fit, prior_variance, rows = factor.new_zeros(()), factor.new_zeros(()), 0
-    for part in parts:
+    for batch in data.chunks():
+        part = gp.rows(points, batch)
         scales = part.noise.rsqrt()
         # Whitening before the outer product keeps its rounding error below the identity that it is added to.
         whitened = torch.linalg.solve_triangular(factor, part.cross, upper=False) * scales.unsqueeze(-2)
@@ -67,7 +70,9 @@ def best_q(gp: SparseGP, factor: Tensor, parts: Iterable[Rows], population: floa
         prior_variance += ((part.variance - jitter) / part.noise).sum()
         rows += part.residual.size(-1)
         del part, whitened
-    weight = population / (gp.mll.beta * rows)
+    data.team.sum_(gram, pull, fit, prior_variance)
+    rows = data.team.total(rows)
+    weight = data.population / (gp.mll.beta * rows)
     slack = prior_variance - gram.diagonal(dim1=-1, dim2=-2).sum()
     gram.mul_(weight).diagonal(dim1=-1, dim2=-2).add_(1)
     gram = gram.flip(-1, -2)  # The upper triangle, which is the one that was filled, becomes the lower.
@@ -81,18 +86,21 @@ def best_q(gp: SparseGP, factor: Tensor, parts: Iterable[Rows], population: floa
 
 
 def backward_bound(gp: SparseGP, points: Callable[[], Tensor], data: Data) -> tuple[Tensor, float]:
-    """The loss as the MLL would give it at the best q(u), and its slack. Gradients are added to `.grad`."""
+    """The loss as the MLL would give it at the best q(u), and its slack.
+
+    Gradients are added to `.grad`, and are right as a mean over the ranks.
+    """
     covariance = gp.inducing_covariance(points())
     factor = psd_safe_cholesky(covariance.detach())
     with torch.no_grad():
-        best = best_q(gp, factor, (gp.rows(points(), batch) for batch in data.chunks()), data.population)
+        best = best_q(gp, factor, points(), data)
         coefficients, shrinkage, covariance_gradient = _in_kernel_basis(best, factor)
     del factor
     if covariance.requires_grad:
         covariance.backward(covariance_gradient.sum_to_size(covariance.shape))
     del covariance, covariance_gradient
     for batch in data.chunks():
-        _backward_rows(gp.rows(points(), batch), coefficients, shrinkage, 1 / best.rows)
+        _backward_rows(gp.rows(points(), batch), coefficients, shrinkage, data.team.size / best.rows)
     prior = prior_loss(gp, data.population)
     if prior.requires_grad:
         prior.backward()

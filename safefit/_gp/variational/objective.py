@@ -17,15 +17,17 @@ from gpytorch.variational import (
 from torch import Tensor
 
 from safefit._gp.batches import Batch, Batches
-from safefit._gp.models import device_of, dtype_of, training_tensors
+from safefit._gp.models import device_of, dtype_of, training_tensors, whole_of
 from safefit._gp.objectives import Objective
 from safefit._gp.shapes import aligned_targets
+from safefit._gp.team import Team
 from safefit._gp.variational.noise import noise_applied, with_stored_noise
 from safefit._gp.variational.planning import FEWEST_ROWS, Footprint
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
 from safefit._tensors.accelerator import preserved_random_state
 from safefit._tensors.probing import growth_of, scratch_copy
+from safefit._tensors.state import restore, snapshot
 
 # With more inducing points a trial run is slow, and their matrices dwarf whatever else it would find.
 _MOST_INDUCING_FOR_A_TRIAL = 1024
@@ -34,16 +36,17 @@ _MOST_INDUCING_FOR_A_TRIAL = 1024
 class VariationalObjective(Objective):
     """Over the batches of `loader`, or else over the data that the model holds."""
 
-    def __init__(self, mll: Any, run: Run, loader: Iterable[Any] | None, owner: Any) -> None:
-        super().__init__(mll, run)
+    def __init__(self, mll: Any, run: Run, team: Team, loader: Iterable[Any] | None, owner: Any) -> None:
+        super().__init__(mll, run, team)
+        self._owner = owner
         assert run.budget is not None
         self.budget = run.budget
-        self.batches = None if loader is None else Batches(loader, mll, owner)
+        self.batches = None if loader is None else Batches(loader, mll, owner, team)
         self.footprint = _footprint_of(mll)
         self.most_rows = self.footprint.rows_within(self.budget)
         self._batch: Batch | None = None
         self._rows_tried = 0
-        self._measured = self._was_split = False
+        self._measured = self._was_split = self._shares_its_start = False
 
     @property
     def strategy(self) -> str:
@@ -61,7 +64,7 @@ class VariationalObjective(Objective):
     def next_batch(self) -> None:
         if self.batches is not None:
             self._batch = None
-            self._batch = next(self.batches)
+            self._batch = self.batches.for_next_step()
 
     def follow_model(self) -> None:
         self.footprint, self._measured = _footprint_of(self.mll), False
@@ -76,6 +79,7 @@ class VariationalObjective(Objective):
             self.batches.close()
 
     def shrink(self) -> None:
+        self._rows_tried = max(self.team.gather(self._rows_tried))
         if self._rows_tried <= FEWEST_ROWS:
             raise self.run.ran_out("Free some memory, or use fewer inducing points.")
         self.most_rows = self._rows_tried = max(FEWEST_ROWS, self._rows_tried // 2)
@@ -92,9 +96,16 @@ class VariationalObjective(Objective):
         return (whole.take(slice(start, stop)) for start, stop in itertools.pairwise(edges))
 
     def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
-        model = self.mll.model
-        batch = self._batch or Batch(tuple(model.train_inputs), model.train_targets, (), {})
-        batch = dataclasses.replace(batch, keywords=batch.keywords | kwargs)
+        model, batch = self.mll.model, self._batch
+        if self.batches is None:
+            batch = Batch(tuple(model.train_inputs), model.train_targets, (), {})
+            step_rows = self.team.total(batch.rows)
+        else:
+            step_rows = self.batches.step_rows
+        batch = batch and dataclasses.replace(batch, keywords=batch.keywords | kwargs)
+        self.share_start(batch)
+        if batch is None:
+            return torch.zeros((), dtype=dtype_of(self.mll), device=device_of(self.mll))
         self._rows_tried = min(batch.rows, self.most_rows)
         self._measure(batch)
         if batch.rows > self.most_rows and not self._was_split:
@@ -104,11 +115,22 @@ class VariationalObjective(Objective):
         # Each part's loss is a mean over its rows plus the KL and prior terms, so the shares count those once.
         total: Any = 0
         for part in self.parts_of(batch):
-            loss = _loss_of(self.mll, part) * (part.rows / batch.rows)
+            loss = _loss_of(self.mll, part) * (self.team.size * part.rows / step_rows)
             (weight * loss.sum()).backward()
             total = total + loss.detach()
             del loss
-        return total
+        return total if self.batches is None else total.sum()
+
+    def share_start(self, batch: Batch | None = None) -> None:
+        """The first batch may move inducing points, and the first call draws q(u) at random. All take rank 0's."""
+        if self.team.size == 1 or self._shares_its_start:
+            return
+        if batch is not None and not all(getattr(m, "variational_params_initialized", 1) for m in self.mll.modules()):
+            with torch.no_grad():
+                _loss_of(self.mll, with_stored_noise(batch, self.mll.likelihood).take(slice(0, 8)))
+        modules = whole_of(self.mll, self._owner)
+        restore(modules, self.team.broadcast(snapshot(modules, copy=False)))
+        self._shares_its_start = True
 
     def _measure(self, batch: Batch) -> None:
         """Once, find what the model allocates for a row, on a scratch copy."""

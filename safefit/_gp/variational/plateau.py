@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ _MAX_STEPS = 20_000
 _WORTHWHILE, _UNHURRIED_ROWS = 2e-3, 200_000
 _SLOWDOWNS = 2
 _PATIENCE = 3
+_SAVED = ("steps", "plateaus", "epochs", "window", "previous", "rows_before_window")
 
 
 class Plateau:
@@ -55,6 +57,12 @@ class Plateau:
             self.verdict = self.verdict or f"the default limit of {_MAX_STEPS:,} steps was reached"
         self.verdict = self.verdict if self._may_stop else ""
         return bool(self.verdict)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, f"_{name}") for name in _SAVED}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update({f"_{name}": saved[name] for name in _SAVED})
 
     def _judge_window(self, hurry: float) -> None:
         mean = statistics.fmean(self._window)

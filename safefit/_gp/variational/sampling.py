@@ -1,11 +1,17 @@
-"""Reading a loader in large chunks, and drawing a fair sample from it however it is ordered."""
+"""Reading a loader in large chunks, and drawing a fair sample from it however it is ordered or sharded."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from safefit._gp.batches import Batch
+from safefit._gp.team import Team
+
+_MOST_COPIES = 8
+_NO_KEY = 2**62
 
 
 def regrouped(batches: Iterable[Batch], rows: Callable[[], int]) -> Iterator[Batch]:
@@ -22,18 +28,70 @@ def regrouped(batches: Iterable[Batch], rows: Callable[[], int]) -> Iterator[Bat
         yield Batch.join(waiting)
 
 
-def fair_sample(batches: Iterable[Batch], size: Callable[[Batch], int]) -> tuple[Batch, int]:
-    """A uniform sample in random order, and how many rows there were. `size` is asked of the first batch.
+def fair_sample(epoch: Callable[[], Iterable[Batch]], size: Callable[[Batch], int], team: Team) -> tuple[Batch, int]:
+    """A uniform sample in random order, the same on every rank, and how many rows there were.
 
-    Each row gets a random key, from a generator of our own, and those with the lowest keys are kept.
+    Each row gets a key, and those with the lowest keys are kept. The key is a hash of the row, so that the sample
+    depends neither on the order nor on the shards. Equal rows would come in clumps, so if there are many, the keys are
+    drawn at random in a second pass.
+
+    Args:
+        size: Asked of the first batch.
     """
-    generator, remaining = torch.Generator().manual_seed(0), iter(batches)
-    limit = size(first := next(remaining))
+    clumped = False
+    generator = np.random.default_rng(team.rank)
+
+    def hashed(chunk: Batch) -> np.ndarray:
+        nonlocal clumped
+        keys = _hashes_of(chunk)
+        clumped = clumped or np.unique(keys, return_counts=True)[1].max() > _MOST_COPIES
+        return keys
+
+    sample, keys, limit, total = _lowest(epoch(), size, hashed, team)
+    if team.total(int(clumped or 2 * len(np.unique(keys)) < len(keys))):
+        del sample
+        sample, keys, limit, total = _lowest(epoch(), size, lambda c: generator.integers(_NO_KEY, size=c.rows), team)
+    return _merged(sample, keys, limit, team) if team.size > 1 else sample, team.total(total)
+
+
+def _lowest(
+    batches: Iterable[Batch], size: Callable[[Batch], int], keys_of: Callable[[Batch], np.ndarray], team: Team
+) -> tuple[Batch, np.ndarray, int, int]:
+    remaining = iter(batches)
+    limit = min(team.gather(size(first := next(remaining))))
     kept: list[Batch] = []
-    keys, total = torch.empty(0, dtype=torch.float64, device="cpu"), 0
+    keys, total = np.empty(0, np.int64), 0
     for chunk in regrouped(itertools.chain([first], remaining), lambda: limit // 2):
         total += chunk.rows
-        keys = torch.cat([keys, torch.rand(chunk.rows, generator=generator, dtype=keys.dtype, device="cpu")])
-        keys, chosen = keys.topk(min(limit, len(keys)), largest=False)
-        kept = [Batch.join([*kept, chunk]).take(chosen.to(chunk.targets.device))]
-    return kept[0], total
+        keys = np.concatenate([keys, keys_of(chunk)])
+        keys = keys[chosen := np.argsort(keys, kind="stable")[:limit]]
+        kept = [Batch.join([*kept, chunk]).take(torch.from_numpy(chosen).to(chunk.targets.device))]
+    return kept[0], keys, limit, total
+
+
+def _merged(own: Batch, keys: np.ndarray, limit: int, team: Team) -> Batch:
+    """Each rank writes its rows to their places among zeros, and the sum is the whole sample."""
+    everyones = team.gather(keys)
+    order = np.argsort(np.concatenate(everyones), kind="stable")[:limit] - sum(map(len, everyones[: team.rank]))
+    places = torch.from_numpy(np.flatnonzero((order >= 0) & (order < len(keys)))).to(own.targets.device)
+
+    def spread(tensor: Tensor) -> Tensor:
+        if (axis := own.row_axis(tensor)) is None:
+            return tensor
+        whole = tensor.new_zeros(*tensor.shape[:axis], len(order), *tensor.shape[axis + 1 :])
+        team.sum_(whole.index_copy_(axis, places, tensor.narrow(axis, 0, len(places))))
+        return whole
+
+    return own.map(spread)
+
+
+def _hashes_of(chunk: Batch) -> np.ndarray:
+    keys = np.zeros(chunk.rows, np.uint64)
+    for tensor in (*chunk.inputs, chunk.targets):
+        columns = tensor.movedim(chunk.row_axis(tensor) or 0, -1).reshape(-1, chunk.rows)
+        for column in columns.cpu().float().numpy().view(np.uint32):
+            keys += column
+            for multiplier in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93):
+                keys *= np.uint64(multiplier)
+                keys ^= keys >> np.uint64(32)
+    return (keys >> np.uint64(2)).astype(np.int64)

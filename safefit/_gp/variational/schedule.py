@@ -41,7 +41,7 @@ class Schedule:
     """Shares the allowance among the stages, and ends each one when it stops paying."""
 
     def __init__(self) -> None:
-        self._left: float = _ALLOWANCE
+        self.left: float = _ALLOWANCE
         self._cost = self._floor = 0.0
         self._losses: list[float] = []
 
@@ -49,14 +49,14 @@ class Schedule:
         """Start a stage whose evaluations each have this `cost`, or say that it is not worth starting."""
         self._cost, self._losses = cost, []
         least = _FEWEST_EVALUATIONS * cost
-        self._floor = self._left - max(least, self._left / stages_left)
-        return likely_gain > _WORTHWHILE * least and least <= max(self._left, _ALLOWANCE / 2)
+        self._floor = self.left - max(least, self.left / stages_left)
+        return likely_gain > _WORTHWHILE * least and least <= max(self.left, _ALLOWANCE / 2)
 
     def record(self, loss: float) -> None:
-        self._left -= self._cost
+        self.left -= self._cost
         self._losses.append(min([loss, *self._losses[-1:]]))
 
     def is_over(self) -> bool:
         recent = self._losses[-_WINDOW - 1 :]
         stalled = len(recent) > _WINDOW and recent[0] - recent[-1] < _WORTHWHILE * _WINDOW * self._cost
-        return stalled or self._left <= self._floor
+        return stalled or self.left <= self._floor

@@ -50,6 +50,14 @@ class ScaledOptimizer(Optimizer):
         free = list(self._coordinates.free.values())
         self._adam = Adam(free, lr=_ADAM_RATE, betas=(0.9, 0.99)) if free else None
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"adam": self._adam and self._adam.state_dict()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.param_groups[0].update({key: value for key, value in saved["param_groups"][0].items() if key != "params"})
+        if self._adam is not None:
+            self._adam.load_state_dict(saved["adam"])
+
     def slow_down(self) -> None:
         self.param_groups[0]["lr"] *= _DECAY
 

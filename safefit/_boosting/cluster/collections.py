@@ -1,0 +1,113 @@
+"""Dask's arrays and DataFrames, lined up for training and mapped over for prediction."""
+
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from safefit._boosting import tables
+
+Rows = dict[str, Any]
+_FOR_EACH_ROW = {"weight": "sample_weight", "base_margin": "base_margin", "qid": "qid"}
+_FOR_EVALUATION = {"weight": "sample_weight_eval_set", "base_margin": "base_margin_eval_set", "qid": "eval_qid"}
+
+
+def sets_in(arguments: dict[str, Any], ranking: bool, device: Any) -> tuple[list[Rows], list[int]]:
+    """The distinct data sets as arguments of a DaskDMatrix, training first, and which of them each evaluation uses."""
+    if arguments.get("group") is not None or arguments.get("eval_group") is not None:
+        raise ValueError("On Dask, queries are given by `qid` or by a qid column, not by `group`.")
+    train = {"data": arguments["X"], "label": arguments["y"]}
+    sets, evaluated = [train | {name: arguments.get(given) for name, given in _FOR_EACH_ROW.items()}], []
+    for at, (X, y) in enumerate(arguments.get("eval_set") or ()):
+        extras = {name: (arguments.get(given) or [None] * (at + 1))[at] for name, given in _FOR_EVALUATION.items()}
+        rows = {"data": X, "label": y, **extras}
+        is_train = all(value is sets[0][name] for name, value in rows.items())
+        sets += [] if is_train else [rows]
+        evaluated.append(0 if is_train else len(sets) - 1)
+    lined_up = [_lined_up(rows) for rows in sets]
+    return [_by_query(rows, device) for rows in lined_up] if ranking else lined_up, evaluated
+
+
+def mapped(estimator: Any, method: str, X: Any, options: dict[str, Any]) -> Any:
+    """A lazy array of what the estimator's `method` gives for each part of X."""
+    rows = _lined_up({"data": X, "base_margin": options.pop("base_margin", None)}, categories=False)
+    X, margin = rows["data"], rows["base_margin"]
+    unchecked = {} if method == "apply" else {"validate_features": False}
+    example = getattr(estimator, method)(np.zeros((1, estimator.n_features_in_), np.float32), **options | unchecked)
+    model, parts = dask.delayed(estimator), np.ravel(X.to_delayed())
+    margins = [None] * len(parts) if margin is None else np.ravel(margin.to_delayed())
+    lengths = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(parts)
+    task = dask.delayed(_predict_part)
+    blocks = [
+        da.from_delayed(
+            task(model, method, part, own, options, example[:0]), (length, *example.shape[1:]), example.dtype
+        )
+        for part, own, length in zip(parts, margins, lengths, strict=True)
+    ]
+    return da.concatenate(blocks)
+
+
+def _predict_part(model: Any, method: str, part: Any, margin: Any, options: dict[str, Any], empty: np.ndarray) -> Any:
+    if not part.shape[0]:
+        return empty
+    given = options if margin is None else options | {"base_margin": margin}
+    return getattr(model, method)(part, **given).reshape(part.shape[0], *empty.shape[1:])
+
+
+def _lined_up(rows: Rows, categories: bool = True) -> Rows:
+    """Partitions by rows only, and at the same rows for every argument."""
+    X = rows["data"]
+    if not tables.is_dask(X) or X.ndim != 2:
+        raise TypeError("Every X of a fit on Dask, those of eval_set too, must be a 2-D Dask array or a DataFrame.")
+    if isinstance(X, da.Array):
+        X = X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
+    elif categories and (
+        unknown := [name for name, kind in X.dtypes.items() if kind == "category" and not X[name].cat.known]
+    ):
+        X = X.categorize(unknown)  # A code must mean the same in every partition.
+    lengths = X.chunks[0] if isinstance(X, da.Array) and not np.isnan(X.shape[0]) else None
+    lined_up = {"data": X}
+    for name, item in rows.items():
+        if name == "data" or item is None:
+            lined_up.setdefault(name, None)
+            continue
+        item = item if tables.is_dask(item) else da.from_array(np.asarray(item), chunks=-1)
+        is_known = isinstance(item, da.Array) and not np.isnan(item.shape[0])
+        if is_known:
+            lengths = lengths or _lengths_of(X)
+            if sum(lengths) != item.shape[0]:
+                raise ValueError(f"X has {sum(lengths):,} rows, but its {name} has {item.shape[0]:,}.")
+            item = item.rechunk((lengths, *item.shape[1:]))
+        if item.npartitions != X.npartitions:
+            raise ValueError(
+                f"X has {X.npartitions} partitions, but its {name} has {item.npartitions}. Take both from one "
+                "DataFrame, or repartition them alike."
+            )
+        lined_up[name] = item
+    return lined_up
+
+
+def _lengths_of(X: Any) -> tuple[int, ...]:
+    return dask.compute(*(dask.delayed(len)(part) for part in np.ravel(X.to_delayed())))
+
+
+def _by_query(rows: Rows, device: Any) -> Rows:
+    """A query that lay on two workers would count as two, so the rows are shuffled by query."""
+    import dask.dataframe as dd
+    from xgboost.dask.data import no_group_split
+
+    X, qid = rows["data"], rows["qid"]
+    if qid is None and isinstance(X, dd.DataFrame) and "qid" in X.columns:
+        X, qid = X.drop(columns="qid"), X["qid"]
+    if qid is None or rows["weight"] is not None:
+        raise ValueError("Ranking on Dask needs `qid` or a qid column, and XGBoost takes no weights there.")
+    if isinstance(X, da.Array):
+        X = dd.from_dask_array(X, columns=[f"f{index}" for index in range(X.shape[1])])
+
+    def as_column(item: Any) -> Any:
+        return dd.from_dask_array(item, index=X.index) if isinstance(item, da.Array) else item
+
+    columns = (as_column(item) for item in (qid, rows["label"], None, rows["base_margin"]))
+    X, qid, label, _, margin = no_group_split(device, X, *columns)
+    return {"data": X, "label": label, "qid": qid, "base_margin": margin}

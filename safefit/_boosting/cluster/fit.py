@@ -1,0 +1,166 @@
+"""One fit on a Dask cluster, through `xgboost.dask`: plan for each worker, train, release on each, report."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import uuid
+from typing import Any
+
+import numpy as np
+import xgboost
+from xgboost import dask as xgboost_dask
+from xgboost.sklearn import _objective_decorator
+
+from safefit._boosting import resuming
+from safefit._boosting.boosters import move_to_cpu, names_accelerator
+from safefit._boosting.callbacks import fresh_callbacks
+from safefit._boosting.cluster import worker
+from safefit._boosting.cluster.collections import sets_in
+from safefit._boosting.cluster.planning import ClusterPlan
+from safefit._boosting.cluster.watch import Watch, active_client
+from safefit._boosting.identity import model_identity
+from safefit._boosting.parameters import given_parameters, method_of
+from safefit._boosting.rounds import stop_reason
+from safefit._memory.checkpoint import Checkpoint, CheckpointPath
+from safefit._memory.host import HOST
+from safefit._memory.pace import Pace
+from safefit._memory.report import Report, attach
+from safefit._memory.run import Run
+from safefit._memory.sizes import parse_limit
+
+
+class ClusterFit:
+    def __init__(self, estimator: Any, arguments: dict[str, Any], path: CheckpointPath, every: int | None) -> None:
+        if arguments["y"] is None:
+            raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+        self._estimator, self._arguments, self._path = estimator, arguments, path
+        self._limit, self._pace = parse_limit(estimator.memory_limit), Pace(path, every)
+        self._client, self._name = active_client(), uuid.uuid4().hex
+        self._rounds = estimator.get_num_boosting_rounds()
+        self._checkpoint: Checkpoint | None = None
+        self._run = Run(HOST, models=[estimator])
+
+    def run(self) -> None:
+        estimator, run = self._estimator, self._run
+        with run, fresh_callbacks(estimator.callbacks):
+            matrices, evaluated = self._matrices()
+            watch = Watch(self._client, {address for matrix in matrices for address in matrix.worker_map})
+            plan = ClusterPlan(self._client, watch, estimator, matrices, self._limit, self._arguments)
+            run.strategy = plan.strategy
+            self._open_checkpoint(watch, matrices)
+            try:
+                watch.on_each(worker.begin, self._name, plan.budgets, names_accelerator(estimator.device))
+                fitted = self._train(watch, plan, matrices, evaluated)
+                self._hear_news(watch)
+            finally:
+                del matrices
+                reports = self._release(watch)
+            vars(estimator).update(fitted)
+            for message in {message for report in reports for message in report.fallbacks}:
+                run.fall_back(message)
+            if run.fallbacks:
+                run.end("stopped", "more trees would outgrow the budget")
+            else:
+                run.end("finished", stop_reason(estimator.get_booster(), run.steps, self._rounds))
+        if reports:
+            attach(_with_memory_of(max(reports, key=lambda report: report.peak_bytes), run.report), estimator)
+
+    def _matrices(self) -> tuple[list[Any], list[int]]:
+        estimator, arguments = self._estimator, self._arguments
+        sets, evaluated = sets_in(arguments, isinstance(estimator, xgboost.XGBRanker), estimator.device)
+        shared = {name: getattr(estimator, name) for name in ("missing", "enable_categorical", "feature_types")}
+        matrices: list[Any] = []
+        for rows in sets:
+            if method_of(given_parameters(estimator)) == "hist":
+                quantiles = {"max_bin": estimator.max_bin, "ref": matrices[0] if matrices else None}
+                matrices.append(xgboost_dask.DaskQuantileDMatrix(self._client, **rows, **shared, **quantiles))
+            else:
+                matrices.append(xgboost_dask.DaskDMatrix(self._client, **rows, **shared))
+        return matrices, evaluated
+
+    def _open_checkpoint(self, watch: Watch, matrices: list[Any]) -> None:
+        if self._path is None:
+            return
+        data = {"evaluation sets": len(self._arguments.get("eval_set") or ())}
+        for index, matrix in enumerate(matrices):
+            parts = [part for held in matrix.worker_map.values() for part in held]
+            sums = watch.wait(functools.partial(self._client.gather, self._client.map(worker.checksum, parts)))
+            data[f"checksum of the partitions of set {index}"] = sorted(sums)  # type: ignore[assignment]
+        model = model_identity(self._estimator, self._arguments.get("xgb_model"))
+        self._checkpoint = Checkpoint(self._path, "XGBoost fit on Dask", {"model": model, "data": data})
+
+    def _train(self, watch: Watch, plan: ClusterPlan, matrices: list[Any], evaluated: list[int]) -> dict[str, Any]:
+        """The attributes of the fitted estimator."""
+        estimator, arguments = self._estimator, self._arguments
+        fitted, parameters = _parameters_of(estimator, plan.classes)
+        continued, metric, parameters, weights = estimator._configure_fit(
+            arguments.get("xgb_model"), parameters | plan.parameters, arguments.get("feature_weights")
+        )
+        matrices[0].feature_weights = None if weights is None else np.asarray(weights)
+        verbose = arguments.get("verbose", not isinstance(estimator, xgboost.XGBRanker))
+        callbacks = [worker.RoundsTogether(self._name, self._rounds, plan.tree_room), *(estimator.callbacks or ())]
+        callbacks += resuming.implied_callbacks(estimator, verbose)
+        if self._checkpoint is not None:
+            if (saved := resuming.load(self._checkpoint, self._rounds)) is not None:
+                continued, self._run.resumed_at = resuming.booster_in(saved), saved.progress["steps"]
+            keep = functools.partial(worker.keep, self._name)
+            callbacks = [resuming.Resuming(callbacks, self._rounds, saved and saved.progress, self._pace, keep)]
+        result = watch.wait(
+            lambda: xgboost_dask.train(
+                self._client,
+                parameters,
+                matrices[0],
+                self._rounds,
+                evals=[(matrices[index], f"validation_{at}") for at, index in enumerate(evaluated)],
+                obj=_objective_decorator(estimator.objective) if callable(estimator.objective) else None,
+                custom_metric=metric,
+                xgb_model=xgboost.Booster(model_file=continued) if continued is not None else None,
+                verbose_eval=False,
+                callbacks=callbacks,
+            ),
+            meanwhile=lambda: self._hear_news(watch),
+        )
+        booster = result["booster"]
+        if not hasattr(arguments["X"], "columns"):
+            booster.feature_names = None
+        booster.set_param({"nthread": estimator.n_jobs or 0})  # It has the workers' number.
+        if estimator.to_cpu:
+            move_to_cpu(booster)
+        return fitted | {"_Booster": booster} | ({"evals_result_": result["history"]} if result["history"] else {})
+
+    def _hear_news(self, watch: Watch) -> None:
+        run = self._run
+        for steps, loss, saved in watch.on_each(worker.news, self._name).values():
+            if (steps := steps + (run.resumed_at or 0)) > run.steps:
+                run.steps = steps - 1
+                run.advance(loss)
+            if saved is not None and self._checkpoint is not None:
+                resuming.store(self._checkpoint, saved)
+
+    def _release(self, watch: Watch) -> list[Report]:
+        with contextlib.suppress(OSError, RuntimeError):  # The error that is on its way says more.
+            if (left := watch.survivors()).workers:
+                return [report for report in left.on_each(worker.end, self._name).values() if report is not None]
+        return []
+
+
+def _parameters_of(estimator: Any, classes: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The attributes that a fit gives the estimator, and the native parameters."""
+    parameters, fitted = copy.copy(estimator).get_xgb_params(), {}
+    if isinstance(estimator, xgboost.XGBClassifier):
+        if not np.array_equal(classes, expected := np.arange(len(classes))):
+            raise ValueError(f"The classes must be numbered {expected}, but y has {classes}. Encode the labels first.")
+        fitted["n_classes_"] = len(classes)
+        parameters.setdefault("objective", "binary:logistic")
+        if len(classes) > 2:
+            is_softmax = parameters["objective"] == "multi:softmax"
+            parameters |= {"num_class": len(classes), "objective": "multi:softmax" if is_softmax else "multi:softprob"}
+        if not callable(estimator.objective):
+            fitted["objective"] = parameters["objective"]
+    return fitted, parameters
+
+
+def _with_memory_of(fullest: Report, own: Report) -> Report:
+    memory = {name: getattr(fullest, name) for name in ("peak_bytes", "kept_bytes", "limit_bytes", "_memory_trace")}
+    return dataclasses.replace(own, device="the fullest worker", **memory)

@@ -1,0 +1,81 @@
+"""What makes a boosting fit the same one: the parameters that shape its trees, and its data."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from safefit._boosting import tables
+from safefit._boosting.parameters import is_forest
+from safefit._boosting.sources import Source
+from safefit._memory.sizes import MIB
+
+# A fit may go on with other values of these.
+_FREE = {"n_jobs", "nthread", "device", "verbosity", "validate_parameters", "importance_type", "callbacks"}
+_FREE |= {"memory_limit", "to_cpu", "max_cached_hist_node", "kwargs"}
+_NOT_DATA = {"X", "y", "eval_set", "verbose", "xgb_model"}
+_CHUNK_BYTES = MIB
+
+
+def model_identity(estimator: Any, continued: Any) -> dict[str, Any]:
+    """`continued` is the `xgb_model` argument."""
+    free = _FREE if is_forest(estimator) else _FREE | {"n_estimators"}
+    named = {name: value for name, value in vars(estimator).items() if name.strip("_") == name and name not in free}
+    if named["objective"] == "multi:softprob":  # A fit puts that in the place of the default.
+        named["objective"] = "binary:logistic"
+    others = sorted((name, value) for name, value in getattr(estimator, "kwargs", {}).items() if name not in free)
+    kind = next(base.__name__ for base in type(estimator).__mro__ if base.__module__ == "xgboost.sklearn")
+    found = {"estimator": kind, **{name: _described(value) for name, value in named.items()}}
+    found["other parameters"] = [f"{name}={_described(value)}" for name, value in others]
+    if isinstance(continued, xgboost.XGBModel):
+        continued = continued.get_booster()
+    trees = [] if continued is None else xgboost.Booster(model_file=continued).get_dump()
+    return found | {"checksum of xgb_model": zlib.crc32("".join(trees).encode())}
+
+
+def data_identity(sources: list[Source], arguments: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"evaluation sets": len(arguments.get("eval_set") or ())}
+    for index, source in enumerate(sources):
+        name = f"evaluation set {index}" if index else "the training set"
+        found |= {f"shape of {name}": [source.rows, source.columns], f"checksum of {name}": checksum_of(source)}
+    given = {name: value for name, value in arguments.items() if name not in _NOT_DATA and value is not None}
+    found["arguments"] = sorted(given)
+    return found | {f"checksum of {name}": _checksum_of_values(value) for name, value in given.items()}
+
+
+def checksum_of(source: Source) -> list[int]:
+    """It does not depend on where batches end, and a table has that of its batches."""
+    features = targets = weights = 0
+    for chunk in source.chunks(max(1, _CHUNK_BYTES * source.rows // max(1, source.size))):
+        features = tables.checksum(chunk.X, features)
+        targets = _checksum_of_values(chunk.y, targets)
+        weights = _checksum_of_values(chunk.weight, weights)
+    if source.whole_bytes is not None:
+        targets = _checksum_of_values(source.y)
+    return [features, targets, weights, _checksum_of_values(source.qid)]
+
+
+def _checksum_of_values(values: Any, start: int = 0) -> int:
+    if values is None:
+        return start
+    if isinstance(values, list | tuple) and any(item is None or np.ndim(item) for item in values[:1]):
+        for item in values:
+            start = _checksum_of_values(item, start)
+        return start
+    array = np.atleast_1d(np.asarray(tables.on_host(values)))
+    for first in range(0, len(array), _CHUNK_BYTES // 8):
+        start = tables.checksum(array[first : first + _CHUNK_BYTES // 8], start)
+    return start
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_described(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _described(item) for key, item in value.items()}
+    if value is None or isinstance(value, int | float | str):
+        return value if value == value else "nan"
+    return getattr(value, "__name__", type(value).__name__)

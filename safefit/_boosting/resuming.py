@@ -1,0 +1,125 @@
+"""Saving a boosting fit between rounds, and going on from there as if it had never stopped."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from xgboost import Booster
+from xgboost.callback import EarlyStopping, EvaluationMonitor, LearningRateScheduler, TrainingCallback
+
+from safefit._memory.checkpoint import Checkpoint, Saved
+from safefit._memory.pace import Pace
+
+_FRESH: dict[str, Any] = {"steps": 0, "stopped": False, "scores": {}}
+
+
+def load(checkpoint: Checkpoint, rounds: int) -> Saved | None:
+    saved = checkpoint.load()
+    if saved is not None and (taken := saved.progress["steps"]) > rounds:
+        raise checkpoint.refusal(f"it has {taken:,} rounds, which is more than n_estimators={rounds}")
+    return saved
+
+
+def store(checkpoint: Checkpoint, saved: Saved) -> None:
+    checkpoint.save(saved.progress, lambda file: file.write(saved.payload))
+
+
+def saved_form(booster: Booster, steps: int, stopped: bool, scores: dict[str, Any]) -> Saved:
+    copied = {
+        data: {metric: list(map(float, log[:steps])) for metric, log in logs.items()} for data, logs in scores.items()
+    }
+    return Saved({"steps": steps, "stopped": stopped, "scores": copied}, booster.save_raw("ubj"))  # type: ignore[arg-type]
+
+
+def booster_in(saved: Saved) -> Booster:
+    return Booster(model_file=bytearray(saved.payload))
+
+
+def implied_callbacks(estimator: Any, verbose: int | None) -> list[TrainingCallback]:
+    """Those that XGBoost would add by itself, where `Resuming` could not reach them."""
+    monitors: list[TrainingCallback] = [EvaluationMonitor(period=int(verbose))] if verbose else []
+    rounds = estimator.early_stopping_rounds
+    return monitors + ([EarlyStopping(rounds=rounds)] if rounds else [])
+
+
+class Resuming(TrainingCallback):
+    """Runs all of a fit's callbacks. They see the round numbers and the scores of an unbroken fit.
+
+    Args:
+        progress: From the checkpoint, whose booster must be the fit's `xgb_model`.
+        keep: Takes each save.
+    """
+
+    def __init__(
+        self,
+        callbacks: list[TrainingCallback],
+        rounds: int,
+        progress: dict[str, Any] | None,
+        pace: Pace,
+        keep: Callable[[Saved], None],
+    ) -> None:
+        super().__init__()
+        self._callbacks, self._rounds, self._pace, self._keep = callbacks, rounds, pace, keep
+        self._before: dict[str, Any] = progress or _FRESH
+        self._steps = self._saved_steps = self._before["steps"]
+        self._stopped = self._before["stopped"]
+        self._scores: dict[str, Any] = {}
+        self._booster: Booster | None = None
+
+    def before_training(self, model: Any) -> Any:
+        for callback in self._callbacks:
+            model = callback.before_training(model)
+            if isinstance(callback, EarlyStopping):
+                callback.starting_round -= self._steps
+        self._booster, self._first_round = model, model.num_boosted_rounds() - self._steps
+        self._pace.start(self._steps)
+        return model
+
+    def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        if epoch == 0:
+            self._scores = evals_log
+            self._replay(model, evals_log)
+        if self._stopped or self._steps >= self._rounds:
+            return True
+        return any(callback.before_iteration(model, self._steps, evals_log) for callback in self._callbacks)
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        stopper = next((each for each in self._callbacks if each.after_iteration(model, self._steps, evals_log)), None)
+        # Only early stopping is final. A callback of the user's may have stopped it for the time of day.
+        self._steps, self._stopped = self._steps + 1, isinstance(stopper, EarlyStopping)
+        model.num_boosted_rounds()  # On a cluster this may be a collective call, so every worker has to make it.
+        if self._pace.is_due(self._steps):
+            self.save()
+        return stopper is not None
+
+    def after_training(self, model: Any) -> Any:
+        self.save()
+        self._booster = None
+        for callback in self._callbacks:
+            model = callback.after_training(model)
+        return model
+
+    def save(self) -> None:
+        """Also called after Ctrl-C, when the booster may be a round ahead of the callbacks."""
+        if (booster := self._booster) is None or self._steps == self._saved_steps:
+            return
+        with self._pace.saving(self._steps):
+            if booster.num_boosted_rounds() > (end := self._first_round + self._steps):
+                try:
+                    booster = booster[:end]
+                except ValueError:  # A linear booster has no rounds to cut off.
+                    return
+            self._keep(saved_form(booster, self._steps, self._stopped, self._scores))
+        self._saved_steps = self._steps
+
+    def _replay(self, model: Booster, evals_log: Any) -> None:
+        """The state of these two follows from the scores."""
+        scores = copy.deepcopy(self._before["scores"])
+        evals_log.update({data: {metric: [] for metric in logs} for data, logs in scores.items()})
+        for epoch in range(self._steps):
+            for data, logs in scores.items():
+                for metric, log in logs.items():
+                    evals_log[data][metric].append(log[epoch])
+            for callback in self._callbacks:
+                if isinstance(callback, EarlyStopping | LearningRateScheduler):
+                    callback.after_iteration(model, epoch, evals_log)

@@ -1,0 +1,84 @@
+"""What makes a GP the same model on the same data, whatever its parameters are now."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.priors import Prior
+from torch import Tensor
+from torch.nn import Parameter
+
+from safefit._gp.models import stored_noise, training_tensors
+from safefit._gp.reading import held_tensors
+from safefit._memory.identity import Identity
+
+_SETTINGS = ("nu", "num_data", "beta", "gamma", "num_tasks")
+_CHUNK = 2**15
+_ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-11}
+
+
+def identity_of(mll: Any, owner: Any, loader: Iterable[Any] | None) -> Identity:
+    model: dict[str, Any] = {
+        "modules": [f"{name or 'mll'} is {type(module).__name__}" for name, module in mll.named_modules()],
+        "parameters": [
+            f"{name} of shape {list(p.shape)}{'' if p.requires_grad else ', frozen'}"
+            for name, p in mll.named_parameters()
+        ],
+    }
+    data: dict[str, Any] = {"uses a loader": loader is not None}
+    transforms = [] if owner is None else [item for item in owner.named_modules() if "_transform" in item[0]]
+    model["transforms"] = [f"{name} is {type(module).__name__}" for name, module in transforms]
+    for name, module in [*mll.named_modules(), *transforms]:
+        settings = {key: vars(module).get(key) for key in _SETTINGS}
+        model |= {f"{name}.{key}".lstrip("."): value for key, value in settings.items() if type(value) in (int, float)}
+        model |= {f"{name}.{key}": fingerprint(tensor) for key, tensor in _given_to(module).items()}
+        if loader is None:
+            data |= {f"{name}.{key}": fingerprint(tensor) for key, tensor in _data_in(module).items()}
+    if loader is not None:
+        data["batch_size"] = getattr(loader, "batch_size", None)
+        if held := held_tensors(loader):
+            data["the loader's data"] = fingerprint(*held)
+    return {"model": model, "data": data}
+
+
+def fingerprint(*tensors: Tensor) -> dict[str, Any]:
+    """A projection of the values, and how far rounding may move it.
+
+    A checksum would not do: on another processor, standardised data differs in its last bits.
+    """
+    total, squares, position = 0j, 0.0, 0
+    for tensor in tensors:
+        rows = torch.atleast_1d(tensor.detach())
+        for part in rows.split(max(1, _CHUNK * len(rows) // max(1, rows.numel()))):
+            values = np.nan_to_num(part.cpu().double().numpy().ravel(), nan=0.37, posinf=0.61, neginf=-0.61)
+            places = np.arange(position + 1, (position := position + len(values)) + 1, dtype=np.uint64)
+            angles = (places * places * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)) * (2 * math.pi / 2**24)
+            total += complex((values * np.cos(angles)).sum(), (values * np.sin(angles)).sum())
+            squares += float(np.square(values).sum()) * _ROUNDING.get(tensor.dtype, 0) ** 2
+    return {"near": [total.real, total.imag, float(position)], "within": math.sqrt(squares) + 1e-12 * abs(total)}
+
+
+def _given_to(module: Any) -> dict[str, Tensor]:
+    """The tensors that the user chose, and that no fit changes."""
+    if isinstance(module, Prior | Interval) or getattr(module, "learn_coefficients", None) is False:
+        given = dict(module.named_buffers(recurse=False))
+    else:
+        parameters = module.named_parameters(recurse=False)
+        given = {name: p for name, p in parameters if name.startswith("raw_") and not p.requires_grad}
+    given |= {"active_dims": dims} if isinstance(dims := module._buffers.get("active_dims"), Tensor) else {}
+    # A model that a fit has converted to float64 is still the same one.
+    return {name: tensor.detach().float() for name, tensor in given.items()}
+
+
+def _data_in(module: Any) -> dict[str, Tensor]:
+    held = training_tensors(module)
+    if getattr(module, "_has_transformed_inputs", False):  # BoTorch swaps them in evaluation mode.
+        held[0] = module._original_train_inputs
+    data = {f"train_inputs[{index}]": tensor for index, tensor in enumerate(held[:-1])}
+    data |= {"train_targets": held[-1]} if held else {}
+    data |= {"noise": noise} if (noise := stored_noise(module)) is not None else {}
+    data |= {name: module._buffers[name] for name in ("means", "stdvs") if "stdvs" in module._buffers}
+    return {name: t for name, t in data.items() if not isinstance(t, Parameter) and not isinstance(t._base, Parameter)}

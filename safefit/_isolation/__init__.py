@@ -1,0 +1,1 @@
+"""Running a function in a child process. Imports no framework."""

@@ -1,0 +1,83 @@
+"""`isolated`: the child's side."""
+
+import faulthandler
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from safefit._isolation import messages
+from safefit._isolation.process import private_memory
+from safefit._memory.host import HOST
+from safefit._memory.progress import Progress
+from safefit._models import moved_to_cpu
+
+
+def main(name: str) -> None:
+    if not sys.stdin.read():  # The parent writes to it once the guard is watching.
+        return
+    faulthandler.enable()
+    _volunteer_for_the_oom_killer()
+    folder = Path(name)
+    classes: list[type] = []
+    try:
+        request, classes = messages.read_request(folder)
+        result = moved_to_cpu(_call(request, folder, classes), copy=False)
+        try:
+            messages.write_outcome(folder, messages.Outcome(result), classes)
+        except Exception as error:
+            error.add_note("The function ended, but its result could not be sent back. Return one that pickles.")
+            raise
+    except SystemExit:
+        raise
+    except BaseException as error:
+        outcome = messages.Outcome(None, _portable(error, RuntimeError, classes), traceback.format_exc())
+        messages.write_outcome(folder, outcome, classes)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # A thread that the function left running must not hold up its result.
+
+
+def _call(request: messages.Request, folder: Path, classes: list[type]) -> Any:
+    def pass_on(message: Any, category: type[Warning], filename: str, line: int, *_: Any, **__: Any) -> None:
+        message = _portable(message, UserWarning, classes)
+        messages.write_warning(folder, (message, type(message), filename, line), classes)
+
+    for name in request.preloaded:
+        importlib.import_module(name)
+    Progress.watched_elsewhere = request.watched
+    warnings.simplefilter("default")  # The parent's filters decide.
+    warnings.showwarning = pass_on  # type: ignore[assignment]
+    if request.limit is not None:
+        HOST.trim()
+        HOST.ceiling = HOST.used() + request.limit
+        messages.write_baseline(folder, private_memory(psutil.Process()))
+    try:
+        return request.function(*request.args)
+    finally:
+        messages.write_baseline(folder, None)
+
+
+def _portable(error: BaseException, fallback: type[Exception], classes: list[type]) -> Any:
+    """`error`, or else its text in the nearest of its base classes that can make the trip."""
+    if messages.can_travel(error, classes):
+        return error
+    text = f"{type(error).__name__}: {error}"
+    bases = [kind for kind in type(error).__mro__[1:] if kind.__module__ == "builtins" and issubclass(kind, Exception)]
+    try:
+        return (fallback if bases[:1] in ([], [Exception]) else bases[0])(text)
+    except TypeError:
+        return fallback(text)
+
+
+def _volunteer_for_the_oom_killer() -> None:
+    """The kernel picks the largest process, which may well be the notebook."""
+    try:
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    except OSError:
+        return

@@ -1,0 +1,86 @@
+"""The state of modules, optimisers and random generators, as plain values that load without running code."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+_LEFT_OUT: Any = object()
+
+
+def snapshot(module: Module, copy: bool = True) -> dict[str, Tensor]:
+    """Parameters and buffers, on the CPU. `state_dict` would run hooks, and BoTorch's transform the data anew."""
+    return {name: tensor.detach().to("cpu", copy=copy) for name, tensor in _tensors_of(module).items()}
+
+
+@torch.no_grad()
+def restore(module: Module, saved: dict[str, Tensor]) -> None:
+    own, parts = _tensors_of(module), dict(module.named_modules())
+    device = next((tensor.device for tensor in own.values()), "cpu")
+    for name, values in saved.items():
+        path, _, last = name.rpartition(".")
+        if name in own and own[name].shape == values.shape:
+            if not torch.equal(own[name].cpu(), values.to(own[name].dtype)):
+                own[name].copy_(values)
+        elif (
+            path in parts
+            and last not in parts[path]._parameters
+            and (name in own or getattr(parts[path], last, None) is None)
+        ):
+            parts[path]._buffers[last] = values.to(device, copy=True)  # Some are made or resized on first use.
+            vars(parts[path]).pop(last, None)
+
+
+def plain(item: Any) -> Any:
+    """`item` with its tensors on the CPU, less the entries of any dict that hold other objects than plain ones."""
+    if isinstance(item, Tensor):
+        return item.detach().cpu()
+    if isinstance(item, np.generic):
+        return item.item()
+    if type(item) is dict:
+        pairs = ((key, plain(value)) for key, value in item.items() if type(key) in (str, int))
+        return {key: value for key, value in pairs if value is not _LEFT_OUT}
+    if type(item) in (list, tuple):
+        parts = [plain(part) for part in item]
+        return _LEFT_OUT if any(part is _LEFT_OUT for part in parts) else type(item)(parts)
+    return item if type(item) in (type(None), bool, int, float, str) else _LEFT_OUT
+
+
+def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
+    optimizer.load_state_dict(saved | {"param_groups": [own | theirs for own, theirs in groups]})
+
+
+def random_state(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
+    """Of the global generators of torch, NumPy and Python, and of `generators`."""
+    backend: Any = getattr(torch, device.type, None)
+    state = {"torch": torch.get_rng_state(), "generators": [generator.get_state() for generator in generators]}
+    if device.type != "cpu" and hasattr(backend, "get_rng_state"):
+        state[device.type] = backend.get_rng_state(device)
+    legacy: Any = np.random.get_state(legacy=False)
+    if legacy["bit_generator"] == "MT19937":
+        legacy["state"]["key"] = legacy["state"]["key"].tolist()
+        state["numpy"] = legacy
+    return state | {"python": random.getstate()}
+
+
+def restore_random_state(
+    state: dict[str, Any], device: torch.device, generators: Sequence[torch.Generator] = ()
+) -> None:
+    torch.set_rng_state(state["torch"])
+    for generator, saved in zip(generators, state["generators"], strict=False):
+        generator.set_state(saved)
+    if device.type in state:
+        getattr(torch, device.type).set_rng_state(state[device.type], device)
+    if "numpy" in state:
+        np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+
+
+def _tensors_of(module: Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())

@@ -1,0 +1,141 @@
+import os
+import pickle
+import time
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from distributed import Client, LocalCluster, get_worker, wait
+from sklearn.metrics import r2_score
+
+import safefit
+from tests.boosting.problems import table
+
+X, y = table(2000, 4)
+X = X.round(1)  # With fewer values than bins, the cuts do not depend on the partitions.
+FEW = {"n_estimators": 8, "max_depth": 3}
+FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "c": pd.cut(X[:, 2], 4, labels=list("wxyz")), "y": y})
+pytestmark = pytest.mark.xdist_group("dask")
+
+
+def test_without_a_client_it_says_how_to_start_one():
+    with pytest.raises(RuntimeError, match=r"Client\(\)"):
+        safefit.XGBRegressor().fit(da.from_array(X), da.from_array(y))
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def data(client):
+    """Half on each worker."""
+    client.wait_for_workers(2)
+    halves = [slice(0, 1000), slice(1000, 2000)]
+
+    def spread(values):
+        parts = [
+            client.scatter(values[half], [at], hash=False) for half, at in zip(halves, client.nthreads(), strict=True)
+        ]
+        return da.concatenate([da.from_delayed(part, (1000, *values.shape[1:]), values.dtype) for part in parts])
+
+    wait(both := client.persist([spread(X), spread(y)]))
+    return both
+
+
+def shifts_left(client):
+    from safefit._boosting.cluster import worker
+
+    return sum(client.run(lambda: len(worker._SHIFTS)).values())
+
+
+@pytest.mark.parametrize("name", ["XGBRegressor", "XGBClassifier"])
+def test_it_ends_as_an_ordinary_estimator(name, client, data):
+    target = (lambda y: y) if name == "XGBRegressor" else (lambda y: (y > 0) * 1 + (y > 1))
+    model = getattr(safefit, name)(**FEW).fit(data[0], target(data[1]), sample_weight=abs(y))
+    expected = getattr(xgboost, name)(**FEW).fit(X, target(y), sample_weight=abs(y))
+    loaded = pickle.loads(pickle.dumps(model))
+    np.testing.assert_allclose(
+        loaded.predict(X, output_margin=True), expected.predict(X, output_margin=True), atol=1e-4
+    )
+    report = safefit.report(loaded)
+    assert (type(loaded), report.strategy, report.steps) == (getattr(safefit, name), "XGBoost, on 2 Dask worker(s)", 8)
+    assert shifts_left(client) == 0
+
+
+def test_predictions_stay_lazy():
+    model, calls = safefit.XGBClassifier(**FEW).fit(X, np.digitize(y, [0, 1])), []
+    lazy = da.from_array(X, ((0, 1, 1999), 2)).map_blocks(lambda block: calls.append(1) or block, meta=X[:0])
+    results = model.predict(lazy), model.predict_proba(lazy), model.apply(lazy), safefit.predict(model, lazy).mean
+    assert not calls
+    for result, method in zip(results, (model.predict, model.predict_proba, model.apply, model.predict), strict=True):
+        np.testing.assert_array_equal(result.compute(scheduler="synchronous"), method(X))
+
+
+def test_frames_with_categories_and_early_stopping(client):
+    frame = dd.from_pandas(FRAME.sort_values("c").reset_index(drop=True).astype({"c": str}), 4).astype(
+        {"c": "category"}
+    )
+    inputs, held_out = frame[["a", "b", "c"]], dd.from_pandas(FRAME.assign(y=table(2000, seed=1)[1] + y), 2)
+    model = safefit.XGBRegressor(enable_categorical=True, early_stopping_rounds=2, learning_rate=0.8, max_depth=3)
+    model.fit(inputs, frame.y, eval_set=[(inputs, frame.y), (held_out[["a", "b", "c"]], held_out.y)], verbose=False)
+    assert len(model.evals_result()["validation_1"]["rmse"]) == model.best_iteration + 3 < 100
+    assert r2_score(y, model.predict(FRAME[["a", "b", "c"]])) > 0.5
+    assert r2_score(frame.y.compute(), model.predict(inputs).compute()) > 0.5
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_ranking(as_frame, client, data):
+    labels, qid = (y > 0) * 1, np.arange(2000) // 30
+    if as_frame:
+        frame = dd.from_pandas(pd.DataFrame(X, columns=list("abcd")).assign(qid=qid, y=labels), 3)
+        model = safefit.XGBRanker(**FEW).fit(frame.drop(columns="y"), frame.y)
+    else:
+        model = safefit.XGBRanker(**FEW).fit(data[0], labels, qid=qid)
+    assert np.corrcoef(model.predict(X), xgboost.XGBRanker(**FEW).fit(X, labels, qid=qid).predict(X))[0, 1] > 0.9
+
+
+def test_the_limit_is_for_each_worker(client, data):
+    wide = da.concatenate([data[0] + da.random.default_rng(0).normal(size=X.shape, chunks=(1000, 4))] * 10, 1)
+    model = safefit.XGBRegressor(n_estimators=1, max_depth=8, memory_limit="60MiB").fit(wide, data[1])
+    assert "128 cached" in safefit.report(model).strategy
+    assert safefit.report(model).peak_bytes < safefit.report(model).limit_bytes == 60 * 2**20
+    with pytest.raises(safefit.MemoryBudgetError, match="on the worker"):
+        model.set_params(memory_limit="8MiB").fit(wide, data[1])
+
+
+def test_bad_input_leaves_the_cluster_usable(client, data):
+    with pytest.raises(ValueError, match="numbered"):
+        safefit.XGBClassifier().fit(data[0], (data[1] > 0) + 1)
+    with pytest.raises(ValueError, match="2,000 rows, but its label has 1,999"):
+        safefit.XGBRegressor().fit(data[0], y[1:])
+    assert shifts_left(client) == 0
+
+
+def test_a_lost_worker_is_an_error_and_the_fit_resumes(client, data, tmp_path):
+    path, victim = tmp_path / "fit.ckpt", min(client.nthreads())
+
+    class Die(xgboost.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            while epoch == 4 and get_worker().address == victim:
+                time.sleep(0.5)
+                if path.exists():
+                    os._exit(1)
+
+    def lazy():
+        return da.from_array(X, (500, 4)), da.from_array(y, 500)
+
+    expected = safefit.XGBRegressor(**FEW).fit(*data)
+    inputs = client.persist([part.rechunk({0: 500}) for part in data])
+    with pytest.raises(RuntimeError, match=f"{victim} was lost"):
+        safefit.XGBRegressor(callbacks=[Die()], **FEW).fit(*inputs, checkpoint=path, checkpoint_every=4)
+    client.wait_for_workers(2)
+    resumed = safefit.XGBRegressor(**FEW).fit(*lazy(), checkpoint=path)
+    assert (safefit.report(resumed).resumed_at, shifts_left(client)) == (4, 0)
+    np.testing.assert_allclose(resumed.predict(X), expected.predict(X), atol=1e-5)

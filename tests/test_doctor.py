@@ -1,0 +1,31 @@
+import torch
+
+from safefit import _doctor
+from tests.support.tools import python
+
+
+def test_it_names_versions_the_limit_and_why_keops_fails():
+    code = """
+        import resource, runpy, sys
+        resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+        from safefit._memory import host
+        host.psutil.virtual_memory = lambda: type("Memory", (), {"available": 2**40})
+        host.cgroup_headroom = lambda: []
+        sys.argv[1:] = ["doctor"]
+        runpy.run_module("safefit", run_name="__main__")
+    """
+    printed = python(code, CXX="no-such-compiler")
+    assert torch.__version__.partition("+")[0] in printed
+    assert "80% of what is free under RLIMIT_AS" in printed
+    assert "no C++ compiler" in printed or "not installed; it is optional" in printed
+
+
+def test_faults_follow_the_versions():
+    def listed(**versions):
+        return "\n".join(text for _, text in _doctor.faults_in(versions))
+
+    assert "keeps the graph" in listed(botorch="0.15.0")
+    assert "keeps the graph" not in listed(botorch="0.18.1")
+    assert "not checked" not in listed(botorch="0.18.1", torch="2.13.0+cpu")
+    assert "not checked after 3.2.0" in listed(xgboost="3.10.0")
+    assert listed(xgboost=None) == ""
