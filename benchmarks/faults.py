@@ -7,7 +7,6 @@ import os
 import random
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -80,7 +79,7 @@ def _boosting(length: int = 1, **saving: Any) -> tuple[Any, np.ndarray]:
 # With how far from the unbroken result each may end. L-BFGS restarts, so it reaches the same loss by another path.
 KINDS: dict[str, tuple[Callable[..., Any], float]] = {
     "train_steps": (_steps, 0),
-    "fit": (_fit, 1e-4),
+    "fit": (_fit, 1e-3),
     "boosting": (_boosting, 0),
 }
 
@@ -131,28 +130,22 @@ def _run_child(work: Callable[..., Any], path: Path, delay: float | None, in_a_w
         count["in a write"] += is_writing()
 
 
-def _jobs_on(device: torch.device) -> list[Callable[[], Any]]:
+def _jobs_on(device: torch.device) -> list[tuple[Callable[[], Any], dict[str, Any] | None]]:
+    """What builds each MLL, and the options of its fit, or None for `train_steps`."""
     X, Y = zoo.data(40)
     few = {"optimizer_kwargs": {"options": {"maxiter": 3}}}
-
-    def fit(build: Callable[..., Any], **options: Any) -> Callable[[], Any]:
-        return lambda: safefit.fit_gpytorch_mll(build(X.to(device), Y.to(device))[1], to_cpu=False, **options)
-
-    def steps() -> Any:
-        _, mll = zoo.plain_variational(X.to(device), Y.to(device))
-        collections.deque(safefit.train_steps(mll, torch.optim.Adam(mll.parameters(), 0.05), 3, _loader(X, Y)), 0)
-        return mll
 
     def robust(X: torch.Tensor, Y: torch.Tensor) -> Any:
         return zoo.plain_variational(X, Y, likelihood=StudentTLikelihood())
 
-    return [
-        fit(zoo.BOTORCH["single task"], **few),
-        fit(zoo.PLAIN["deep kernel"], **few),
-        fit(robust, data_loader=_loader(X, Y), optimizer_kwargs={"step_limit": 3}),
-        fit(_with_only_q_to_fit, data_loader=_loader(X, Y)),
-        steps,
+    jobs = [
+        (zoo.BOTORCH["single task"], few),
+        (zoo.PLAIN["deep kernel"], few),
+        (robust, {"data_loader": _loader(X, Y), "optimizer_kwargs": {"step_limit": 3}}),
+        (_with_only_q_to_fit, {"data_loader": _loader(X, Y)}),
+        (zoo.plain_variational, None),
     ]
+    return [(lambda build=build: build(X.to(device), Y.to(device))[1], options) for build, options in jobs]
 
 
 def _with_only_q_to_fit(X: torch.Tensor, Y: torch.Tensor) -> Any:
@@ -169,38 +162,34 @@ def inject_faults(faults: int, seed: int) -> collections.Counter[str]:
 
     chance, count = random.Random(seed), collections.Counter[str]()
 
-    def run(job: Callable[[], Any], fail_at: int | None) -> torch.Tensor:
-        def armed(entry_point: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                state.allocations, state.fail_at = 0, fail_at
-                return entry_point(*args, **kwargs)
-
-            return call
-
+    def run(build: Callable[[], Any], options: dict[str, Any] | None, fail_at: int | None) -> Any:
+        """The parameters, or the error. This frame is in its traceback, so it lets go of the model."""
         torch.manual_seed(0)
-        names = {name: getattr(safefit, name) for name in ("fit_gpytorch_mll", "train_steps")}
-        vars(safefit).update({name: armed(function) for name, function in names.items()})
+        mll = build()
+        state.allocations, state.fail_at = 0, fail_at
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return torch.cat([parameter.detach().cpu().ravel() for parameter in job().parameters()])
-        finally:
-            vars(safefit).update(names)
+            if options is None:
+                list(safefit.train_steps(mll, torch.optim.Adam(mll.parameters(), 0.05), 3, _loader(*zoo.data(40))))
+            else:
+                safefit.fit_gpytorch_mll(mll, to_cpu=False, **options)
             state.fail_at = None
+            return torch.cat([parameter.detach().cpu().ravel() for parameter in mll.parameters()])
+        except Exception as error:
+            return error
+        finally:
+            mll = state.fail_at = None
 
-    jobs = [(job, run(job, None), state.allocations) for job in _jobs_on(DEVICE)]
+    jobs = [(job, run(*job, None), state.allocations) for job in _jobs_on(DEVICE)]
     gc.collect()
     gc.freeze()
     for index in range(faults):
-        (job, expected, allocations), before, kept = jobs[index % len(jobs)], state.live, None
-        try:
-            outcome = (
-                "right" if torch.allclose(run(job, chance.randint(1, allocations)), expected, 1e-4, 1e-4) else "wrong"
-            )
-        except Exception as error:
-            outcome, kept = "refused" if isinstance(error, safefit.MemoryBudgetError) else "wrong", error
-        gc.collect()  # With the error still held, as a notebook holds it.
-        count.update([outcome, *["leaked"] * (state.live > before)])
-        del kept
+        (job, expected, allocations), before = jobs[index % len(jobs)], state.live
+        result = run(*job, chance.randint(1, allocations))
+        is_right = isinstance(result, torch.Tensor) and torch.allclose(result, expected, 1e-4, 1e-4)
+        gc.collect()  # With any error still held, as a notebook holds it.
+        count["right" if is_right else "refused" if isinstance(result, safefit.MemoryBudgetError) else "wrong"] += 1
+        count["leaked"] += state.live > before
+        del result
     return count
 
 

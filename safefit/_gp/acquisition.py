@@ -12,6 +12,7 @@ from botorch.optim import optimize
 from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
 from torch import Tensor
 
+from safefit._gp.turns import own_turn, process_settings_kept
 from safefit._memory.backoff import with_backoff
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.graph import rewrite
@@ -36,6 +37,8 @@ _INNER_SAMPLES, _INNER_RESTARTS = 1024, 20  # BoTorch's defaults for the knowled
 
 
 @unpinning
+@process_settings_kept()
+@own_turn()
 def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """Optimise an acquisition function. It takes every argument of BoTorch's function of this name.
 

@@ -11,6 +11,7 @@ from safefit._gp.keeper import Keeper
 from safefit._gp.models import is_botorch, trainable
 from safefit._gp.retries import fit_with_retries
 from safefit._gp.routines import Routine
+from safefit._gp.turns import process_settings_kept
 from safefit._memory.backoff import as_budget_error
 from safefit._memory.checkpoint import CheckpointPath
 from safefit._memory.errors import warn
@@ -24,6 +25,7 @@ Mll = TypeVar("Mll")
 
 
 @unpinning
+@process_settings_kept()
 def fit_gpytorch_mll(
     mll: Mll,
     closure: Callable[..., Any] | None = None,

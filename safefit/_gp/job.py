@@ -24,6 +24,7 @@ from safefit._gp.models import (
 from safefit._gp.objectives import MeanOfParts, Objective, UpstreamObjective
 from safefit._gp.shapes import squeeze_stored_targets
 from safefit._gp.team import ALONE, Team
+from safefit._gp.turns import own_turn
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._memory.errors import warn
 from safefit._memory.graph import rewrite
@@ -86,6 +87,7 @@ class Job:
         objectives = [] if self.loader is None else map(self.objective, getattr(self.mll, "mlls", [self.mll]))
         return {self.name_of(each.mll): found for each in objectives if (found := getattr(each, "batches", None))}
 
+    @own_turn()
     def plan(self) -> Plan:
         """Check the data and choose the engines, before anything is allocated or changed."""
         if self.loader is None:
@@ -119,6 +121,7 @@ class Job:
         )
         self.convert(mll, torch.float32, torch.float64, *companions)
 
+    @own_turn()
     def convert(self, mll: Any, source: torch.dtype, target: torch.dtype, *companions: object) -> None:
         cast([mll, self.owner, *companions], source, target)
         for part in getattr(mll, "mlls", [mll]):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safefit._gp.models import is_botorch, likelihood_arguments
 from safefit._gp.team import Team
+from safefit._gp.turns import own_turn
 from safefit._memory.backoff import with_backoff
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
@@ -51,7 +52,7 @@ class Objective:
                 parameter.grad = None
             active_dims = [kernel.active_dims for kernel in self._kernels]
             try:
-                with torch.enable_grad(), self.team.recovering_together():
+                with own_turn(), torch.enable_grad(), self.team.recovering_together():
                     return work()
             except BaseException:
                 # GPyTorch unsets active_dims while it evaluates a kernel, and does not put it back after an error.
@@ -59,7 +60,7 @@ class Objective:
                     kernel.active_dims = dims
                 raise
 
-        return with_backoff(attempt, self.shrink, self.run.pool)
+        return with_backoff(attempt, own_turn()(self.shrink), self.run.pool)
 
     def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
         """The losses. The gradients of `weight` times their sum are added to `.grad`."""

@@ -16,6 +16,7 @@ from safefit._gp.lbfgs import scaled_minimize, scipy_minimize
 from safefit._gp.models import bounds_of, has_custom_loss, is_botorch, is_variational, trainable, training_tensors
 from safefit._gp.stepping import Stepping
 from safefit._gp.team import RankStopped
+from safefit._gp.turns import own_turn
 from safefit._gp.variational.closed_form import ClosedFormFit
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._gp.variational.sparse import as_sparse_gp
@@ -159,15 +160,19 @@ class Routine:
         callback: Callback | None = None,
         timeout_sec: float | None = None,
     ) -> Any:
-        assert self.closure is not None
+        closure = self.closure
+        assert closure is not None
         limits = {**bounds_of(self._mll), **(bounds or {})}
         # In float32, a matrix that cannot be factorised says more about the precision than about the point.
         patient = not self._job.can_widen(self._mll) or self.objective is None
-        tries = cholesky_max_tries.value()
-        with cholesky_max_tries(tries if patient else min(tries, _FLOAT32_JITTER_TRIES)):
-            return scipy_minimize(
-                self.closure, self.closure.parameters, limits, method, options, callback, timeout_sec, patient
-            )
+
+        def evaluate() -> Any:
+            with own_turn():
+                tries = cholesky_max_tries.value()
+                with cholesky_max_tries(tries if patient else min(tries, _FLOAT32_JITTER_TRIES)):
+                    return closure()
+
+        return scipy_minimize(evaluate, closure.parameters, limits, method, options, callback, timeout_sec, patient)
 
     def _torch(self, **settings: Any) -> Any:
         assert self.closure is not None

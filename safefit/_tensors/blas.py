@@ -8,7 +8,8 @@ import scipy.linalg  # noqa: F401  # Loads the library that is to be found.
 from threadpoolctl import ThreadpoolController
 
 
-def scipy_threads(count: int) -> AbstractContextManager[Any]:
+def scipy_threads(count: int | None) -> AbstractContextManager[Any]:
+    """With None, it changes nothing, and puts back on exit the counts that it found."""
     return _libraries().limit(limits=count, user_api="blas")
 
 

@@ -15,6 +15,7 @@ from safefit._gp.models import device_of, dtype_of, owner_of, training_tensors
 from safefit._gp.prediction.inputs import Inputs
 from safefit._gp.prediction.memo import Memo
 from safefit._gp.prediction.strategy import MarginalStrategy
+from safefit._gp.turns import own_turn, process_settings_kept
 from safefit._memory.backoff import Chunks, with_backoff
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.host import HOST, HOST_SLACK
@@ -30,6 +31,8 @@ _AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 12 * MIB, GIB
 _FEWEST_EFFICIENT_ROWS = 256
 
 
+@process_settings_kept()
+@own_turn()
 def predict_gp(model: Any, X: Any, noisy: bool, variance: bool, limit: Limit, progress: bool | str) -> Prediction:
     likelihood = getattr(model, "likelihood", None)
     if isinstance(model, MarginalLogLikelihood):

@@ -46,9 +46,8 @@ class ClosedFormFit:
         objective.share_start()
         self._spread = float(self._sample.targets.double().std().nan_to_num(1.0)) or 1.0
 
-    @torch.no_grad()
     def applies(self) -> bool:
-        return self._gp.describes(self._sample)
+        return self._objective.guarded(torch.no_grad()(lambda: self._gp.describes(self._sample)))
 
     def run(self) -> tuple[OptimizationStatus, str]:
         sizes = stage_sizes(self._inducing, self._sample.rows, self._total)
