@@ -21,7 +21,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
 notebooks: $(VENV)/.dev
-	$(BIN)/python -m tests.support.notebooks
+	$(BIN)/python -m tests.support.notebooks $(if $(QUICK),--quick)
 
 test-integrations: $(VENV)/.dev
 	$(INSTALL) --requirement tests/integrations/requirements.txt

@@ -30,7 +30,6 @@ class Fault(NamedTuple):
 
 
 FAULTS = (
-    Fault("botorch", "0.15.1", "a torch fit keeps the graph of every step's loss", fixed="0.16"),
     Fault("botorch", "0.18.1", "a loader's targets of shape (n, 1) broadcast, and the model learns a constant"),
     Fault("botorch", "0.18.1", "input and outcome transforms are not applied to a loader's batches"),
     Fault("botorch", "0.18.1", "importing it turns off GPyTorch's iterative solvers, so KeOps models are made dense"),
@@ -41,20 +40,25 @@ FAULTS = (
     Fault("xgboost", "3.2.0", "deep trees cache up to 65,536 histograms, which takes gigabytes (xgboost#11684)"),
     Fault("xgboost", "3.2.0", "a model keeps the buffer of its last prediction"),
     Fault("xgboost", "3.2.0", "an EarlyStopping that is used again stops the next fit early"),
+    Fault("xgboost", "2.1.4", "it has no Booster.reset, and safefit cannot page to disk or use Dask with it", "3.0"),
 )
 
 
 def diagnosis() -> str:
-    versions = {name: _version_of(name) for name in _PACKAGES}
+    versions = installed_versions()
     own = [("safefit", safefit.__version__), ("Python", f"{platform.python_version()} on {platform.platform()}")]
     sections = {
         "Versions": own + [(name, version or "not installed") for name, version in versions.items()],
         "Devices": [("cpu", f"{os.cpu_count()} logical cores"), *_probed(_devices, "torch")],
         "Memory": _memory(),
         "KeOps": _keops(),
-        "Upstream faults that apply here, and that safefit works around": faults_in(versions),
+        "Known upstream faults in these versions": faults_in(versions),
     }
     return "\n\n".join(in_columns(title, rows) for title, rows in sections.items())
+
+
+def installed_versions() -> dict[str, str | None]:
+    return {name: _version_of(name) for name in _PACKAGES}
 
 
 def faults_in(versions: dict[str, str | None]) -> Rows:

@@ -24,8 +24,8 @@ def test_faults_follow_the_versions():
     def listed(**versions):
         return "\n".join(text for _, text in _doctor.faults_in(versions))
 
-    assert "keeps the graph" in listed(botorch="0.15.0")
-    assert "keeps the graph" not in listed(botorch="0.18.1")
+    assert "cannot page" in listed(xgboost="2.1.4")
+    assert "cannot page" not in listed(xgboost="3.0.0")
     assert "not checked" not in listed(botorch="0.18.1", torch="2.13.0+cpu")
     assert "not checked after 3.2.0" in listed(xgboost="3.10.0")
     assert listed(xgboost=None) == ""

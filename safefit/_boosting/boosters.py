@@ -7,6 +7,9 @@ from xgboost import Booster
 
 from safefit._memory.graph import Rule
 
+# It brought `Booster.reset`, paged quantised matrices, and the Dask interface that safefit uses.
+IS_XGBOOST_3 = hasattr(Booster, "reset")
+
 
 def names_accelerator(device: object) -> bool:
     return device is not None and str(device) != "cpu"
@@ -26,8 +29,13 @@ def move_to_cpu(booster: Booster) -> None:
 
 def drop_buffers(booster: Booster) -> None:
     """Free the caches of training and prediction. Saving and loading would too, but loses hyperparameters."""
-    if _is_trained(booster):
+    if not _is_trained(booster):
+        return
+    if IS_XGBOOST_3:
         booster.reset()
+    else:
+        twin = booster.copy()
+        booster.handle, twin.handle = twin.handle, booster.handle
 
 
 def _is_trained(booster: Booster) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import xgboost
 
-from safefit._boosting.boosters import names_accelerator
+from safefit._boosting.boosters import IS_XGBOOST_3, names_accelerator
 from safefit._boosting.fit import Fit
 from safefit._boosting.predict import without_buffers
 from safefit._boosting.tables import is_dask
@@ -47,6 +47,8 @@ def _safe(upstream_fit: Callable[..., Any]) -> Any:
         signature.bind(self, X, y, **options)
         path, every = (options.pop(name, None) for name in _ADDED_TO_FIT)
         if is_dask(X):
+            if not IS_XGBOOST_3:
+                raise ImportError("Training on Dask needs XGBoost 3.0 or later. Run: pip install --upgrade xgboost")
             from safefit._boosting.cluster.fit import ClusterFit
 
             ClusterFit(self, {"X": X, "y": y, **options}, path, every).run()

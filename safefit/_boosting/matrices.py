@@ -107,7 +107,8 @@ class _Feed(xgboost.DataIter):
         pages: tuple[Path, int] | None,
         interrupted: list[Any],
     ) -> None:
-        super().__init__(cache_prefix=pages and str(pages[0]), on_host=False)
+        super().__init__(cache_prefix=pages and str(pages[0]))
+        self.on_host = False
         self._start, self._weights, self._feature_types = chunks, weights, feature_types
         self._pages, self._interrupted = pages, interrupted
         self._chunks: Iterator[Chunk] | None = None

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from safefit._boosting.boosters import IS_XGBOOST_3
 from safefit._boosting.footprint import Route, Shape, Trees, working_bytes
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.sizes import KIB, MIB
@@ -68,7 +69,8 @@ def _routes(shapes: Sequence[Shape], trees: Trees, budget: int, on_gpu: bool) ->
     if chunkable:
         small = max(_LEAST_CHUNK, ample // 4)
         yield Route("chunks", caches[-1], small, on_gpu)
-        sizes = () if on_gpu else (ample, small, 4 * ample)  # Each page has its own bookkeeping, so few may be leaner.
+        # Each page has its own bookkeeping, so a few large ones may be leaner.
+        sizes = (ample, small, 4 * ample) if IS_XGBOOST_3 and not on_gpu else ()
         yield from (Route("pages", cache, size) for size in sizes for cache in caches)
 
 
@@ -111,4 +113,5 @@ def _remedy(shapes: Sequence[Shape], trees: Trees, budget: int, model: int) -> s
         needs["Lower max_cached_hist_node or leave it unset"] = need(given_cache=None) // 2  # It keeps the model.
     if trees.method in ("approx", "exact"):
         needs["Use tree_method='hist'"] = need(method="hist")
-    return f"{min(needs, key=needs.__getitem__)}, or raise memory_limit."
+    upgrade = "" if IS_XGBOOST_3 else " With XGBoost 3.0 or later, the data could be paged to disk."
+    return f"{min(needs, key=needs.__getitem__)}, or raise memory_limit.{upgrade}"

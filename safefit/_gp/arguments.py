@@ -11,6 +11,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from safefit._gp.models import is_botorch
+from safefit._gp.own_routines import own_fit
 from safefit._memory.errors import warn
 
 _OWN = (
@@ -88,7 +89,7 @@ def check_request(mll: Any, request: Request) -> None:
         )
 
     models = list(getattr(mll.model, "models", ())) or [mll.model]
-    custom = [inspect.signature(m.custom_fit).parameters for m in (mll.model, *models) if hasattr(m, "custom_fit")]
+    custom = [inspect.signature(fit).parameters for fit in map(own_fit, [mll, *getattr(mll, "mlls", ())]) if fit]
     if any(p.kind is p.VAR_KEYWORD for parameters in custom for p in parameters.values()):
         return  # The model's own routine takes any name, so none can be called wrong.
     known = {*_RETRY, _FULL_BATCH_LIMIT, *(name for parameters in custom for name in parameters)}

@@ -9,6 +9,7 @@ from safefit._gp.arguments import Request, check_request
 from safefit._gp.job import Job, team_for
 from safefit._gp.keeper import Keeper
 from safefit._gp.models import is_botorch, trainable
+from safefit._gp.own_routines import own_fit
 from safefit._gp.retries import fit_with_retries
 from safefit._gp.routines import Routine
 from safefit._gp.turns import process_settings_kept
@@ -93,7 +94,7 @@ def fit_gpytorch_mll(
 
 
 def _require_own_loop(mll: Any, request: Request, saves: bool, is_shared: bool) -> None:
-    if (saves or is_shared) and any(hasattr(module, "custom_fit") for module in mll.modules()):
+    if (saves or is_shared) and any(map(own_fit, [mll, *getattr(mll, "mlls", ())])):
         raise ValueError(
             "This model is fitted by its own custom_fit, which safefit can neither resume nor share out. Leave out "
             "checkpoint and process_group."
@@ -103,8 +104,9 @@ def _require_own_loop(mll: Any, request: Request, saves: bool, is_shared: bool) 
 
 
 def _fit(job: Job, mll: Any, request: Request) -> Any:
-    if hasattr(mll.model, "custom_fit"):
-        return _fit_by_models_own_routine(job, mll, request)
+    if (routine := own_fit(mll)) is not None:
+        job.run.strategy = f"{type(mll.model).__name__}.custom_fit"
+        return _fit_by(routine, request)
     if hasattr(mll, "mlls") and (is_botorch(mll.model) or job.loader is not None or _are_independent(mll, request)):
         failure = None
         for part in mll.mlls:
@@ -139,11 +141,9 @@ def _fit_unless_saved(job: Job, mll: Any, request: Request) -> Any:
     return fitted
 
 
-def _fit_by_models_own_routine(job: Job, mll: Any, request: Request) -> Any:
-    job.run.strategy = f"{type(mll.model).__name__}.custom_fit"
+def _fit_by(routine: Callable[..., Any], request: Request) -> Any:
     given = {"optimizer": request.optimizer, "data_loader": request.data_loader}
-    return mll.model.custom_fit(
-        mll=mll,
+    return routine(
         closure=request.closure,
         closure_kwargs=request.closure_kwargs,
         optimizer_kwargs=request.optimizer_kwargs,

@@ -14,7 +14,6 @@ from safefit._gp.keeper import Keeper
 from safefit._gp.models import (
     device_of,
     dtype_of,
-    has_custom_loss,
     is_variational,
     owner_of,
     require_mll,
@@ -22,6 +21,7 @@ from safefit._gp.models import (
     whole_of,
 )
 from safefit._gp.objectives import MeanOfParts, Objective, UpstreamObjective
+from safefit._gp.own_routines import has_custom_loss, own_fit
 from safefit._gp.shapes import squeeze_stored_targets
 from safefit._gp.team import ALONE, Team
 from safefit._gp.turns import own_turn
@@ -153,7 +153,7 @@ def team_for(mll: Any, process_group: Any) -> Team:
 
 
 def _usable_loader(mll: Any, loader: Iterable[Any] | None) -> Iterable[Any] | None:
-    if loader is None or hasattr(mll.model, "custom_fit"):
+    if loader is None or own_fit(mll):
         return None
     if has_custom_loss(mll):
         warn("data_loader is not used: this model computes its own loss, in compute_custom_loss.")
@@ -169,7 +169,7 @@ def _usable_loader(mll: Any, loader: Iterable[Any] | None) -> Iterable[Any] | No
 
 def _check_stored_data(mll: Any) -> None:
     model = mll.model
-    if has_custom_loss(mll) or hasattr(model, "custom_fit"):
+    if has_custom_loss(mll) or own_fit(mll):
         return
     tensors = training_tensors(model)
     if len(tensors) < 2:

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import HadamardGaussianLikelihood
+from gpytorch import likelihoods
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise, HeteroskedasticNoise
 from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood, SumMarginalLogLikelihood
 from gpytorch.mlls._approximate_mll import _ApproximateMarginalLogLikelihood
@@ -86,16 +86,12 @@ def mll_for(model: Any) -> Any:
     return ExactMarginalLogLikelihood(model.likelihood, model) if isinstance(model, ExactGP) else model
 
 
-def has_custom_loss(mll: Any) -> bool:
-    return hasattr(mll, "compute_custom_loss") or hasattr(mll.model, "compute_custom_loss")
-
-
 def likelihood_arguments(model: Any) -> tuple[Tensor, ...]:
     """What an exact GP's MLL is given after the targets."""
     if hasattr(model, "transform_inputs"):
         return tuple(model.transform_inputs(X=inputs) for inputs in model.train_inputs)
     # A plain model's own added loss terms may take no arguments, so the inputs go only where they are needed.
-    if isinstance(model.likelihood, HadamardGaussianLikelihood):
+    if isinstance(model.likelihood, getattr(likelihoods, "HadamardGaussianLikelihood", ())):  # New after 1.14.
         return (model.train_inputs[-1],)
     noise_is_a_model = isinstance(getattr(model.likelihood, "noise_covar", None), HeteroskedasticNoise)
     return tuple(model.train_inputs) if noise_is_a_model else ()

@@ -13,7 +13,8 @@ from safefit._gp.closures import BecameNoisy, WatchedClosure
 from safefit._gp.coordinates import Coordinates
 from safefit._gp.job import Job
 from safefit._gp.lbfgs import scaled_minimize, scipy_minimize
-from safefit._gp.models import bounds_of, has_custom_loss, is_botorch, is_variational, trainable, training_tensors
+from safefit._gp.models import bounds_of, is_botorch, is_variational, trainable, training_tensors
+from safefit._gp.own_routines import botorch_takes_custom_losses, has_custom_loss
 from safefit._gp.stepping import Stepping
 from safefit._gp.team import RankStopped
 from safefit._gp.turns import own_turn
@@ -144,7 +145,7 @@ class Routine:
         assert self.closure is not None
         request = self._request
         upstream_passes_closure = request.closure or request.closure_kwargs or self._job.loader is not None
-        if not builds_own_closure or upstream_passes_closure:
+        if not builds_own_closure or upstream_passes_closure or not botorch_takes_custom_losses():
             return routine(self._mll, closure=self.closure, **settings)
         if has_custom_loss(self._mll):
             return routine(self._mll, closure=None, **settings)

@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 
 import safefit
 from safefit._boosting import planning
+from tests.support.versions import has
 
 SMALL = {"n_estimators": 4, "n_jobs": 1, "random_state": 0}
 
@@ -18,6 +20,8 @@ def batches_of(*columns, size=700):
 
 def force(monkeypatch, matrix, chunk_bytes=20_000):
     """Take this route, whatever the budget. Real budgets reach it only with far more data."""
+    if matrix == "pages" and not has(xgboost="3.0"):
+        pytest.skip("paging needs XGBoost 3.0")
     route = planning.Route(matrix, None, chunk_bytes)
     monkeypatch.setattr(planning, "_routes", lambda *_: [route])
     monkeypatch.setattr("safefit._boosting.planner.Planner._is_plainly_inside", lambda _: False)

@@ -13,12 +13,13 @@ from sklearn.metrics import r2_score
 
 import safefit
 from tests.boosting.problems import table
+from tests.support.versions import needs
 
 X, y = table(2000, 4)
 X = X.round(1)  # With fewer values than bins, the cuts do not depend on the partitions.
 FEW = {"n_estimators": 8, "max_depth": 3}
 FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "c": pd.cut(X[:, 2], 4, labels=list("wxyz")), "y": y})
-pytestmark = pytest.mark.xdist_group("dask")
+pytestmark = [pytest.mark.xdist_group("dask"), needs(xgboost="3.0")]
 
 
 def test_without_a_client_it_says_how_to_start_one():

@@ -1,6 +1,7 @@
 import gc
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import textwrap
@@ -22,6 +23,10 @@ def python(code, cwd=ROOT, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return "\n".join(line for line in done.stdout.splitlines() if "[KeOps]" not in line).strip()
+
+
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def allocated(device, collect=False):

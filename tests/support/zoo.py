@@ -5,8 +5,7 @@ import itertools
 import gpytorch
 import torch
 from botorch import models
-from botorch.models import transforms
-from botorch.models.map_saas import AdditiveMapSaasSingleTaskGP, EnsembleMapSaasSingleTaskGP
+from botorch.models import map_saas, transforms
 from botorch.models.robust_relevance_pursuit_model import RobustRelevancePursuitSingleTaskGP
 from gpytorch import kernels, likelihoods, means, mlls, variational
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -126,13 +125,15 @@ BOTORCH = {
     "kronecker": _exact(lambda X, Y: models.KroneckerMultiTaskGP(X, _two(Y))),
     "mixed": _exact(lambda X, Y: models.MixedSingleTaskGP(_last_column_as_labels(X), Y, cat_dims=[1])),
     "multi-fidelity": _exact(lambda X, Y: models.SingleTaskMultiFidelityGP(X, Y, data_fidelities=[1])),
-    "additive saas": _exact(lambda X, Y: AdditiveMapSaasSingleTaskGP(X, Y, num_taus=2)),
-    "ensemble saas": _exact(lambda X, Y: EnsembleMapSaasSingleTaskGP(X, Y, num_taus=2)),
+    "additive saas": _exact(lambda X, Y: map_saas.AdditiveMapSaasSingleTaskGP(X, Y, num_taus=2)),
+    "ensemble saas": _exact(lambda X, Y: map_saas.EnsembleMapSaasSingleTaskGP(X, Y, num_taus=2)),
     "custom fit": _exact(RobustRelevancePursuitSingleTaskGP),
     "list": _model_list,
     "pairwise": _pairwise,
     "variational": botorch_variational,
 }
+if not hasattr(map_saas, "EnsembleMapSaasSingleTaskGP"):
+    del BOTORCH["ensemble saas"]
 PLAIN = {
     "plain": plain,
     "priors": _with_priors,

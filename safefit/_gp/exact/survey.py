@@ -21,6 +21,7 @@ from safefit._gp.exact.solver_settings import preconditioner_rank, upstream_iter
 from safefit._gp.exact.stationary import RBF, recognise
 from safefit._gp.exact.tiles import Tiling
 from safefit._gp.models import device_of, dtype_of, likelihood_arguments
+from safefit._gp.own_routines import own_fit
 from safefit._memory.backoff import is_out_of_memory
 from safefit._tensors.accelerator import preserved_random_state
 from safefit._tensors.probing import growth_of, scratch_copy
@@ -76,7 +77,7 @@ def _noting_obstacle(found: dict[str, Any]) -> Iterator[None]:
 
 def _obstacle_in_types(mll: Any) -> str:
     model = mll.model
-    if hasattr(model, "custom_fit"):
+    if own_fit(mll):
         return f"{type(model).__name__} has a fitting routine of its own"
     if type(mll).forward is not ExactMarginalLogLikelihood.forward or not isinstance(model, ExactGP):
         return f"{type(mll).__name__} is not the exact marginal likelihood"

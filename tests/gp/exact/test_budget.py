@@ -131,8 +131,8 @@ def test_when_nothing_fits_the_model_is_as_it_was(simulated):
 
 
 def test_a_poisoned_device_is_not_tried_again(simulated, monkeypatch):
-    def fail(*_):
-        calls.append(1)
+    def fail(given):
+        calls.append(isinstance(given, torch.Tensor))
         raise RuntimeError("CUDA error: out of memory")
 
     calls, mll = [], exact.build("single task", 30, "simulated")
@@ -140,7 +140,7 @@ def test_a_poisoned_device_is_not_tried_again(simulated, monkeypatch):
     monkeypatch.setattr(torch.simulated, "synchronize", fail, raising=False)
     with pytest.raises(RuntimeError, match="CUDA error"):
         exact.by_safefit(mll)
-    assert len(calls) == 2
+    assert sum(calls) == 1
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import safefit
 from safefit._gp.batches import Batch
+from safefit._gp.team import ALONE
 from safefit._gp.variational import closed_form, schedule
 from safefit._gp.variational.collapsed import Data, backward_bound
 from safefit._gp.variational.sampling import fair_sample
@@ -78,7 +79,7 @@ def test_the_bound_is_the_elbo_at_its_best_q(name, monkeypatch):
 
     mll.zero_grad()
     gp, whole = as_sparse_gp(mll), Batch((X,), y, (), keywords)
-    data = Data(lambda: [whole.take(slice(0, 49)), whole.take(slice(49, N))], mll.num_data)
+    data = Data(lambda: [whole.take(slice(0, 49)), whole.take(slice(49, N))], mll.num_data, ALONE)
     assert backward_bound(gp, lambda: gp.strategy.inducing_points, data)[0].item() == pytest.approx(loss, abs=1e-9)
     for label, parameter in mll.named_parameters():
         if "_variational_distr" not in label:
@@ -138,8 +139,18 @@ def test_targets_far_from_the_unit_scale():
 
 def test_the_sample_is_uniform_over_a_sorted_loader():
     rows = torch.arange(50_000.0)
-    batches = (Batch((part[:, None],), part, (), {}) for part in rows.split(300))
-    sample, total = fair_sample(batches, lambda _: 2000)
+
+    def sample_of(rows):
+        return fair_sample(
+            lambda: (Batch((part[:, None],), part, (), {}) for part in rows.split(300)), lambda _: 2000, ALONE
+        )
+
+    sample, total = sample_of(rows)
+    assert torch.equal(sample.targets, sample_of(rows.flip(0))[0].targets)
+    for repeated in (rows.clamp_min(15_000) - 15_000, (rows % 5000 - 1500).clamp_min(0), (rows % 2500).relu()):
+        drawn = sample_of(repeated)[0].targets
+        assert abs((drawn == 0).float().mean() - (repeated == 0).float().mean()) < 0.04
+        assert len(drawn.unique()) > 1000
     assert (total, len(sample.targets.unique())) == (50_000, 2000)
     assert torch.equal(sample.inputs[0][:, 0], sample.targets)
     assert (sample.targets[:1000].histc(5, 0, 50_000) - 200).abs().max() < 50

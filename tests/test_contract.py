@@ -1,0 +1,97 @@
+"""The public names and signatures, and the direction of imports. A release may add, and never take away."""
+
+import ast
+import dataclasses
+import inspect
+
+import botorch
+import pytest
+import xgboost
+
+import safefit
+from safefit._gp.steps import Step
+from safefit._memory.plan import Plan
+from safefit._memory.report import Report
+from safefit._memory.rows import Prediction
+from tests.support.tools import ROOT
+
+SAVING = "checkpoint=None, checkpoint_every=None"
+SIGNATURES = {
+    "fit_gpytorch_mll": "(mll, closure=None, optimizer=None, closure_kwargs=None, optimizer_kwargs=None, *, "
+    f"data_loader=None, memory_limit=None, to_cpu=True, progress='auto', {SAVING}, process_group=None, **kwargs)",
+    "train_steps": f"(mll, optimizer, steps, data_loader=None, memory_limit=None, *, {SAVING}, process_group=None)",
+    "torch_minimize": "(closure, parameters, bounds=None, callback=None, optimizer=<class 'torch.optim.adam.Adam'>, "
+    "scheduler=None, step_limit=None, timeout_sec=None, stopping_criterion=None)",
+    "predict": "(model, X, observation_noise=False, variance=True, memory_limit=None, *, progress='auto')",
+    "plan": "(model, X=None, y=None, memory_limit=None, *, eval_set=None)",
+    "to_cpu": "(model, copy=False)",
+    "release": "(*models)",
+    "scope": "()",
+    "report": "(model)",
+    "isolated": "(function, *args, memory_limit=None, timeout=None)",
+    "MemoryBudgetError": "(needed, allowed, remedy)",
+}
+ESTIMATORS = ["XGBClassifier", "XGBRFClassifier", "XGBRFRegressor", "XGBRanker", "XGBRegressor"]
+FIELDS = {
+    Step: "index loss",
+    Prediction: "mean variance",
+    Plan: "strategy details device estimated_bytes limit_bytes fallbacks",
+    Report: "strategy device status stop_reason steps loss seconds peak_bytes kept_bytes limit_bytes fallbacks holders "
+    "resumed_at fallback_seconds",
+}
+
+
+def parameters(function):
+    return [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+
+
+def test_the_public_names():
+    assert sorted(safefit.__all__) == sorted([*SIGNATURES, *ESTIMATORS, "optimize_acqf", "FallbackWarning"])
+    assert [name for name in dir(safefit) if not name.startswith("_")] == sorted(safefit.__all__)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    assert str(inspect.Signature(parameters(getattr(safefit, name)))) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("kind", FIELDS)
+def test_fields_of_results(kind):
+    assert [field.name for field in dataclasses.fields(kind) if field.name[0] != "_"] == FIELDS[kind].split()
+
+
+def test_optimize_acqf_adds_to_upstreams_signature():
+    ours = parameters(safefit.optimize_acqf)
+    assert [each for each in ours if each.name != "memory_limit"] == parameters(botorch.optim.optimize_acqf)
+    assert inspect.Parameter("memory_limit", inspect.Parameter.KEYWORD_ONLY, default=None) in ours
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_estimators_add_to_upstreams_parameters(name):
+    ours, theirs = getattr(safefit, name), getattr(xgboost, name)
+    assert ours().get_params() == theirs().get_params() | {"memory_limit": None, "to_cpu": True}
+    assert ", ".join(map(str, parameters(ours.fit))) == ", ".join([*map(str, parameters(theirs.fit)), SAVING]).replace(
+        " y,", " y=None,"
+    )
+
+
+FRAMEWORKS = {"torch", "gpytorch", "linear_operator", "botorch", "xgboost", "dask", "distributed"}
+MAY_IMPORT = {
+    "_memory": set(),
+    "_tensors": {"_memory", "torch"},
+    "_gp": {"_memory", "_tensors", "torch", "gpytorch", "linear_operator", "botorch"},
+    "_boosting": {"_memory", "xgboost", "dask", "distributed"},
+    "_isolation": {"_memory", "_models"},
+}
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_point_one_way(package):
+    found = set()
+    for path in (ROOT / "safefit" / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for first, *rest in ((prefix + alias.name).split(".") for alias in node.names):
+                    found |= {rest[0]} if first == "safefit" else {first} & FRAMEWORKS
+    assert found - {package} == MAY_IMPORT[package]
