@@ -36,7 +36,7 @@ def _exact_gp(device: str) -> tuple[str, str, str, Any]:
     X, X_test, y, y_test = map(torch.tensor, _split(*datasets.load_diabetes(return_X_y=True)))
     model = SingleTaskGP(X.to(device), y[:, None].to(device), input_transform=Normalize(X.size(1)))
     fitted = safefit.fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model)).model
-    score = r2_score(y_test, fitted.posterior(X_test).mean.detach())
+    score = r2_score(y_test.numpy(), fitted.posterior(X_test).mean.detach().numpy())
     return "exact GP", f"diabetes, {len(X):,} rows", f"R² {score:.3f}", fitted
 
 
@@ -47,7 +47,7 @@ def _variational_gp(device: str) -> tuple[str, str, str, Any]:
     model = SingleTaskVariationalGP(X.to(device), likelihood=BernoulliLikelihood(), inducing_points=X[:64].to(device))
     mll = VariationalELBO(model.likelihood, model.model, num_data=len(X))
     safefit.fit_gpytorch_mll(mll, data_loader=DataLoader(TensorDataset(X, y), batch_size=64, shuffle=True))
-    score = accuracy_score(y_test, safefit.to_cpu(model).posterior(X_test).mean > 0)
+    score = accuracy_score(y_test.numpy(), (safefit.to_cpu(model).posterior(X_test).mean > 0).numpy())
     return "variational GP", f"breast cancer, {len(X):,} rows", f"accuracy {score:.3f}", model
 
 

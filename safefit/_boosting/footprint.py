@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from safefit._boosting.boosters import IS_XGBOOST_3
 from safefit._memory.sizes import KIB, MIB
 
 _FIXED = 4 * MIB
@@ -153,6 +154,7 @@ def working_bytes(shapes: Sequence[Shape], trees: Trees, route: Route) -> tuple[
     else:
         reading = max(shape.held_bytes + 3 * min(route.chunk_bytes, 2 * shape.size) for shape in shapes)
         building = reading + max(stored, sketch)
+        building += 0 if IS_XGBOOST_3 else stored // 2  # It copies the rows so far for each chunk.
     growing = stored + _row_bytes(trees) * train.rows + _histogram_bytes(train, trees, route)
     growing += sum(shape.rows for shape in shapes[1:]) * (12 * outputs + 24)  # Predictions, and sorting them for AUC.
     growing += sketch if trees.method == "approx" else 0

@@ -9,6 +9,7 @@ import xgboost
 from safefit._boosting import tables
 from safefit._boosting.parameters import is_forest
 from safefit._boosting.sources import Source
+from safefit._memory.identity import described
 from safefit._memory.sizes import MIB
 
 # A fit may go on with other values of these.
@@ -26,8 +27,8 @@ def model_identity(estimator: Any, continued: Any) -> dict[str, Any]:
         named["objective"] = "binary:logistic"
     others = sorted((name, value) for name, value in getattr(estimator, "kwargs", {}).items() if name not in free)
     kind = next(base.__name__ for base in type(estimator).__mro__ if base.__module__ == "xgboost.sklearn")
-    found = {"estimator": kind, **{name: _described(value) for name, value in named.items()}}
-    found["other parameters"] = [f"{name}={_described(value)}" for name, value in others]
+    found = {"estimator": kind, **{name: described(value) for name, value in named.items()}}
+    found["other parameters"] = [f"{name}={described(value)}" for name, value in others]
     if isinstance(continued, xgboost.XGBModel):
         continued = continued.get_booster()
     trees = [] if continued is None else xgboost.Booster(model_file=continued).get_dump()
@@ -67,15 +68,3 @@ def _checksum_of_values(values: Any, start: int = 0) -> int:
     for first in range(0, len(array), _CHUNK_BYTES // 8):
         start = tables.checksum(array[first : first + _CHUNK_BYTES // 8], start)
     return start
-
-
-def _described(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_described(item) for item in value]
-    if isinstance(value, dict):
-        return {str(key): _described(item) for key, item in value.items()}
-    if value is None or isinstance(value, int | float | str):
-        return value if value == value else "nan"
-    return getattr(value, "__name__", type(value).__name__)

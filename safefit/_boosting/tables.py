@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from safefit._boosting.boosters import IS_XGBOOST_3
 from safefit._memory.rows import mapping_of
 
 Categories = dict[Any, list[Any]]
@@ -26,7 +27,8 @@ def is_dask(item: Any) -> bool:
 
 
 def is_readable(table: Any) -> bool:
-    known = isinstance(table, np.ndarray) or scipy.sparse.issparse(table) or is_pandas(table) or is_polars(table)
+    known = isinstance(table, np.ndarray) or scipy.sparse.issparse(table) or is_pandas(table)
+    known = known or (is_polars(table) and IS_XGBOOST_3)
     return known and len(table.shape) == 2
 
 

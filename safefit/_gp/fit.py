@@ -16,11 +16,11 @@ from safefit._gp.turns import process_settings_kept
 from safefit._memory.backoff import as_budget_error
 from safefit._memory.checkpoint import CheckpointPath
 from safefit._memory.errors import warn
+from safefit._memory.identity import described
 from safefit._memory.sizes import MemoryLimit
 from safefit._memory.tracebacks import unpinning
 from safefit._tensors.moving import cpu_copy
 from safefit._tensors.solves import chunked_solves
-from safefit._tensors.state import plain
 
 Mll = TypeVar("Mll")
 
@@ -88,6 +88,7 @@ def fit_gpytorch_mll(
             job.keeper.resume()
             job.prepare()
             fitted = _fit(job, mll, request)
+            team.meet()
     if run.status == "failed":
         warn(f"The fit stopped early: {run.stop_reason}. Check the data's scale and the step size.", RuntimeWarning)
     return _cpu_copy_or_same(fitted) if to_cpu and job.accelerated else fitted
@@ -126,7 +127,7 @@ def _fit_unless_saved(job: Job, mll: Any, request: Request) -> Any:
     """With other settings, such as a higher step limit, a fit that has ended goes on from there."""
     run, name = job.run, f"outcome of {job.name_of(mll)}"
     optimizer, settings = request.optimizer_and_settings()
-    asked = repr([getattr(optimizer, "__name__", None), plain(settings)])
+    asked = repr(described([optimizer, {name: value for name, value in settings.items() if name != "callback"}]))
     if (saved := job.keeper.recall(name)) is not None and saved.get("asked") == asked:
         run.strategy = saved["strategy"]
         run.end(saved["status"], saved["reason"])

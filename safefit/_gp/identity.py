@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch.constraints import Interval
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
+from gpytorch.means import Mean
+from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.priors import Prior
 from torch import Tensor
 from torch.nn import Parameter
 
 from safefit._gp.models import stored_noise, training_tensors
 from safefit._gp.reading import held_tensors
-from safefit._memory.identity import Identity
+from safefit._memory.identity import Identity, described
 
-_SETTINGS = ("nu", "num_data", "beta", "gamma", "num_tasks")
+_CONFIGURED = (Kernel, Mean, Likelihood, MarginalLogLikelihood, Prior)
 _CHUNK = 2**15
 _ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-11}
 
@@ -32,43 +36,56 @@ def identity_of(mll: Any, owner: Any, loader: Iterable[Any] | None) -> Identity:
     transforms = [] if owner is None else [item for item in owner.named_modules() if "_transform" in item[0]]
     model["transforms"] = [f"{name} is {type(module).__name__}" for name, module in transforms]
     for name, module in [*mll.named_modules(), *transforms]:
-        settings = {key: vars(module).get(key) for key in _SETTINGS}
-        model |= {f"{name}.{key}".lstrip("."): value for key, value in settings.items() if type(value) in (int, float)}
+        model |= {f"{name}.{key}".lstrip("."): described(value) for key, value in _settings_of(module).items()}
         model |= {f"{name}.{key}": fingerprint(tensor) for key, tensor in _given_to(module).items()}
         if loader is None:
             data |= {f"{name}.{key}": fingerprint(tensor) for key, tensor in _data_in(module).items()}
     if loader is not None:
         data["batch_size"] = getattr(loader, "batch_size", None)
-        if held := held_tensors(loader):
-            data["the loader's data"] = fingerprint(*held)
+        data |= {f"the loader's {name}": fingerprint(*held) for name, held in held_tensors(loader).items()}
     return {"model": model, "data": data}
+
+
+def statistics_of(owner: Any) -> dict[str, Any]:
+    """What the transforms of a variational GP's wrapper have learned."""
+    buffers = () if owner is None else owner.named_buffers()
+    return {name: fingerprint(tensor) for name, tensor in buffers if name.startswith(("input_", "outcome_"))}
 
 
 def fingerprint(*tensors: Tensor) -> dict[str, Any]:
     """A projection of the values, and how far rounding may move it.
 
-    A checksum would not do: on another processor, standardised data differs in its last bits.
+    A checksum would not do: on another processor, standardised data differs in its last bits. The values go
+    through asinh, so that the rounding of a column of large ones does not hide a change in the rest.
     """
     total, squares, position = 0j, 0.0, 0
     for tensor in tensors:
         rows = torch.atleast_1d(tensor.detach())
         for part in rows.split(max(1, _CHUNK * len(rows) // max(1, rows.numel()))):
             values = np.nan_to_num(part.cpu().double().numpy().ravel(), nan=0.37, posinf=0.61, neginf=-0.61)
+            squares += float(np.square(values.clip(-1, 1)).sum()) * _ROUNDING.get(tensor.dtype, 0) ** 2
+            values = np.arcsinh(values)
             places = np.arange(position + 1, (position := position + len(values)) + 1, dtype=np.uint64)
             angles = (places * places * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)) * (2 * math.pi / 2**24)
             total += complex((values * np.cos(angles)).sum(), (values * np.sin(angles)).sum())
-            squares += float(np.square(values).sum()) * _ROUNDING.get(tensor.dtype, 0) ** 2
     return {"near": [total.real, total.imag, float(position)], "within": math.sqrt(squares) + 1e-12 * abs(total)}
 
 
+def _settings_of(module: Any) -> dict[str, Any]:
+    """Only of the libraries' own classes. A user's may count its calls in an attribute."""
+    if not (isinstance(module, _CONFIGURED) and type(module).__module__.startswith(("gpytorch.", "botorch."))):
+        return {}
+    return {name: value for name, value in vars(module).items() if name[0] != "_" and type(value) in (int, float, str)}
+
+
 def _given_to(module: Any) -> dict[str, Tensor]:
-    """The tensors that the user chose, and that no fit changes."""
-    if isinstance(module, Prior | Interval) or getattr(module, "learn_coefficients", None) is False:
-        given = dict(module.named_buffers(recurse=False))
-    else:
-        parameters = module.named_parameters(recurse=False)
-        given = {name: p for name, p in parameters if name.startswith("raw_") and not p.requires_grad}
-    given |= {"active_dims": dims} if isinstance(dims := module._buffers.get("active_dims"), Tensor) else {}
+    """The tensors that the user chose, and that no fit changes. Inducing points are often drawn at random."""
+    parameters = module.named_parameters(recurse=False)
+    given = {name: p for name, p in parameters if not p.requires_grad and name != "inducing_points"}
+    all_are_given = isinstance(module, Prior | Interval) or getattr(module, "learn_coefficients", None) is False
+    for name, value in (vars(module) | module._buffers).items():
+        if isinstance(value, Tensor) and (all_are_given or name in ("active_dims", "indices")):
+            given[name] = value
     # A model that a fit has converted to float64 is still the same one.
     return {name: tensor.detach().float() for name, tensor in given.items()}
 

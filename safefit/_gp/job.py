@@ -9,7 +9,7 @@ from gpytorch.models import ExactGP
 
 from safefit._gp.batches import Batches, nan_policy_is_set, require_finite
 from safefit._gp.exact.objective import ExactObjective
-from safefit._gp.identity import identity_of
+from safefit._gp.identity import identity_of, statistics_of
 from safefit._gp.keeper import Keeper
 from safefit._gp.models import (
     device_of,
@@ -130,11 +130,18 @@ class Job:
     def _agree_with_the_other_ranks(self, limit: Limit) -> None:
         """Equal budgets lead to the same engine, and to the same tiles."""
         identity = identity_of(self.mll, self.owner, None)
+        if self.loader is None:
+            identity["held"] = statistics_of(owner_of(self.mll))
         hosts, identities = zip(*self.team.gather((socket.gethostname(), identity)), strict=True)
         is_sharded = all(map(is_variational, getattr(self.mll, "mlls", [self.mll])))
         for rank, theirs in enumerate(identities):
             if found := difference(identities[0]["model"], theirs["model"]):
                 raise ValueError(f"Ranks 0 and {rank} have different models ({found}). Build the same on every rank.")
+            if found := difference(identities[0].get("held", {}), theirs.get("held", {})):
+                raise ValueError(
+                    f"Ranks 0 and {rank} have each transformed the data that they hold in their own way ({found}). "
+                    "Pass each rank's raw rows as data_loader=, and all will use rank 0's transforms."
+                )
             if not is_sharded and (found := difference(identities[0]["data"], theirs["data"])):
                 raise ValueError(f"Ranks 0 and {rank} differ ({found}). An exact GP needs all its data on every rank.")
         sharers = 1 if self.accelerated else hosts.count(socket.gethostname())

@@ -21,26 +21,29 @@ Entry = dict[str, Any]
 class Keeper:
     """Saves the model, the random state and the loader's place, beside named entries that the routines track.
 
-    With no path it does nothing. Under a process group, every rank has to make the same calls.
+    With no path it does nothing. Under a process group, rank 0's path counts, and all make the same calls.
 
     Args:
         kind: The call that it belongs to.
-        settings: What else has to be the same for that call to resume.
+        settings: What else has to be as it was at the save, for that call to resume.
     """
 
-    def __init__(self, job: "Job", kind: str, path: CheckpointPath, every: int | None, **settings: Any) -> None:
+    def __init__(
+        self, job: "Job", kind: str, path: CheckpointPath, every: int | None, settings: Callable[[], Entry] = dict
+    ) -> None:
         self._pace = Pace(path, every)
-        self._job, self._team, self._is_on = job, job.team, path is not None
+        self._job, self._team, self._is_on = job, job.team, job.team.broadcast(path is not None)
+        self._settings = settings
         self._entries: dict[str, Entry | Callable[[], Entry]] = {}
         self._saved: Saved | None = None
         self._file: Checkpoint | None = None
-        if path is None:
+        if not self._is_on:
             return
         identity = identity_of(job.mll, job.owner, job.loader)
-        identity["model"] |= settings | {"number of ranks": self._team.size}
+        identity["model"] |= settings() | {"number of ranks": self._team.size}
         for rank, data in enumerate(self._team.gather(identity["data"])[1:], start=1):
             identity["data"] = identity["data"] | {f"{label} on rank {rank}": value for label, value in data.items()}
-        self._knows_the_data = "the loader's data" in identity["data"]
+        self._knows_the_data = "the loader's tensor 0" in identity["data"]
         if self._team.leads:
             self._file = Checkpoint(path, kind, identity)
             self._saved = self._file.load()
@@ -112,6 +115,7 @@ class Keeper:
                 "loss": run.loss,
             }
             progress = {"steps": run.steps, "dtypes": [self._dtype, str(dtype_of(job.mll))]}
+            self._file.identity["model"] |= self._settings()
             self._file.save(progress, lambda file: torch.save(state, file))
 
     def save_alone(self) -> None:
@@ -121,7 +125,10 @@ class Keeper:
 
     def close(self) -> None:
         self._entries, self._saved = {}, None
-        del self._job  # It holds this, and the cycle would keep a dropped model until the next collection.
+        del (
+            self._job,
+            self._settings,
+        )  # The job holds this, and the cycle would keep a dropped model until the next collection.
 
     def _return_loaders_to(self, places: dict[str, Any]) -> None:
         job = self._job

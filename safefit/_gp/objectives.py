@@ -25,7 +25,7 @@ class Objective:
 
     def __init__(self, mll: Any, run: Run, team: Team) -> None:
         self.mll, self.run, self.team = mll, run, team
-        self._parameters = list(mll.parameters())
+        self._parameters: list[Tensor] = list(mll.parameters())
         self._kernels = [module for module in mll.modules() if isinstance(module, Kernel)]
 
     @property
@@ -41,6 +41,10 @@ class Objective:
         """The detached loss, one for each model of a batch. The gradients of its sum are left in `.grad`."""
         return self.guarded(lambda: self.averaged(self.backward(1.0, kwargs).detach()))
 
+    def include(self, parameters: Sequence[Tensor]) -> None:
+        """Treat these as the MLL's own. The loss may depend on a module that the model does not register."""
+        self._parameters += parameters
+
     def averaged(self, loss: Tensor) -> Tensor:
         return self.team.averaged(loss, self._parameters)
 
@@ -52,7 +56,7 @@ class Objective:
                 parameter.grad = None
             active_dims = [kernel.active_dims for kernel in self._kernels]
             try:
-                with own_turn(), torch.enable_grad(), self.team.recovering_together():
+                with own_turn(self.team.size), torch.enable_grad(), self.team.recovering_together():
                     return work()
             except BaseException:
                 # GPyTorch unsets active_dims while it evaluates a kernel, and does not put it back after an error.
@@ -60,7 +64,7 @@ class Objective:
                     kernel.active_dims = dims
                 raise
 
-        return with_backoff(attempt, own_turn()(self.shrink), self.run.pool)
+        return with_backoff(attempt, own_turn(self.team.size)(self.shrink), self.run.pool)
 
     def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
         """The losses. The gradients of `weight` times their sum are added to `.grad`."""

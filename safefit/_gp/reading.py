@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import random
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -42,11 +43,14 @@ class Reader:
         if self.keeps_place:
             record["random"] = random_state(_CPU, self._generators)
         self._begun += 1
+        before = None
         for position, raw in enumerate(self._shuffled_anew()):
             record["read"] += 1
-            if self.keeps_place:
+            # A batch that drew from a global generator after the fit had drawn from it cannot be made again.
+            if self.keeps_place and (before is None or before == _global_draws()):
                 _add_checksums(record, raw)
             yield position, raw
+            before = _global_draws() if self.keeps_place else None
         record["ended"] = True
 
     def place(self) -> dict[str, Any]:
@@ -88,13 +92,18 @@ class Reader:
         yield from itertools.chain(first, batches)
 
 
-def held_tensors(loader: Iterable[Any]) -> list[Tensor]:
-    """All of the loader's data, where it plainly lies in memory."""
+def held_tensors(loader: Iterable[Any]) -> dict[str, list[Tensor]]:
+    """The loader's data, where all of it plainly lies in memory, and the rows that it is told to choose."""
     if isinstance(loader, list | tuple):
-        items = [item for batch in loader if isinstance(batch, list | tuple) for item in batch]
-        return items if all(isinstance(item, Tensor) for item in items) else []
+        are_tensors = all(isinstance(batch, list | tuple) and all(map(torch.is_tensor, batch)) for batch in loader)
+        return {f"tensor {at}": list(each) for at, each in enumerate(zip(*loader, strict=False))} if are_tensors else {}
     dataset, subsets = _without_subsets(getattr(loader, "dataset", None))
-    return [*dataset.tensors, *subsets] if type(dataset) is TensorDataset else []
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if type(dataset) is not TensorDataset or not type(sampler).__module__.startswith("torch."):
+        return {}
+    chosen = [getattr(sampler, name, ()) for name in ("indices", "weights", "num_samples", "rank")]
+    rows = [*subsets, *(torch.as_tensor(each, device="cpu") for each in chosen)]
+    return {f"tensor {at}": [tensor] for at, tensor in enumerate(dataset.tensors)} | {"choice of rows": rows}
 
 
 def _may_have_state(loader: Any) -> bool:
@@ -108,6 +117,15 @@ def _may_have_state(loader: Any) -> bool:
     )
     foreign = any(not type(part).__module__.startswith("torch.") for part in parts)
     return foreign or loader.persistent_workers or isinstance(loader.dataset, IterableDataset)
+
+
+def _global_draws() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state(legacy=False)["state"]
+    return (
+        torch.get_rng_state().numpy().tobytes(),
+        [np.asarray(part).tobytes() for part in numpy_state.values()],
+        random.getstate(),
+    )
 
 
 def _add_checksums(record: dict[str, Any], raw: Any) -> None:

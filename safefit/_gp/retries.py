@@ -1,6 +1,11 @@
 """What happens when an attempt at a fit goes wrong. Errors leave the model as it was; Ctrl-C keeps the progress."""
 
+import contextlib
+import itertools
 import math
+import sys
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +16,8 @@ from safefit._gp.arguments import Request
 from safefit._gp.job import Job
 from safefit._gp.models import is_botorch
 from safefit._gp.routines import Routine
+from safefit._gp.team import Team
+from safefit._memory.errors import warn
 from safefit._tensors.state import restore, snapshot
 
 
@@ -72,7 +79,8 @@ class _Attempts:
 
     def _attempt(self, mll: Any, closure: None = None) -> Any:
         try:
-            result = self._routine(mll)
+            with _reasons_to_retry_shared(self._job.team):
+                result = self._routine(mll)
         except KeyboardInterrupt:
             if self._routine.closure is not None:
                 self._routine.closure.return_to_best()
@@ -81,6 +89,26 @@ class _Attempts:
         if str(getattr(result, "message", "")).startswith("ABNORMAL") and result.fval < self._stalled_loss:
             self._worth_keeping, self._stalled_loss = snapshot(mll), float(result.fval)
         return result
+
+
+@contextlib.contextmanager
+def _reasons_to_retry_shared(team: Team) -> Iterator[None]:
+    """BoTorch restarts a fit after an OptimizationWarning, so every rank has to give those of all."""
+    home = sys.modules.get("botorch.exceptions.warnings")
+    if team.size == 1 or home is None:
+        yield
+        return
+    given: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as given:
+            yield
+    finally:
+        for each in given:
+            if not issubclass(each.category, home.OptimizationWarning):
+                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    own = [str(each.message) for each in given if issubclass(each.category, home.OptimizationWarning)]
+    for text in dict.fromkeys(itertools.chain(*team.gather(own))):
+        warn(text, home.OptimizationWarning)
 
 
 def _all_attempts_failed(error: Exception) -> bool:

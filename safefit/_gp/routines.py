@@ -168,7 +168,7 @@ class Routine:
         patient = not self._job.can_widen(self._mll) or self.objective is None
 
         def evaluate() -> Any:
-            with own_turn():
+            with own_turn(self._job.team.size):
                 tries = cholesky_max_tries.value()
                 with cholesky_max_tries(tries if patient else min(tries, _FLOAT32_JITTER_TRIES)):
                     return closure()

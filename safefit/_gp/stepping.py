@@ -14,7 +14,7 @@ from safefit._gp.models import bounds_of, is_botorch
 from safefit._gp.variational.plateau import Plateau
 from safefit._gp.variational.stochastic import ScaledOptimizer
 from safefit._tensors.minimize import Bounds, Callback, minimize
-from safefit._tensors.state import restore_optimizer
+from safefit._tensors.state import OptimizerState
 
 _DEFAULT: Any = object()
 
@@ -81,16 +81,17 @@ class Stepping:
         """The numbers of the steps to take. Between two of them, the state is one that a checkpoint can hold."""
         keeper, name = self._job.keeper, f"steps of {self._job.name_of(self._mll)}"
         kinds = [type(part).__name__ for part in (optimizer, scheduler, criterion)] + list(self._closure.parameters)
+        state = OptimizerState(optimizer)
         if (saved := keeper.recall(name)) is not None and saved["kinds"] == kinds:
             self.taken_before = saved["taken"]
-            restore_optimizer(optimizer, saved["optimizer"])
+            state.restore(saved["optimizer"])
             _restore(scheduler, saved["scheduler"])
             _restore(criterion, saved["criterion"])
         taken = self.taken_before
 
         def describe() -> dict[str, Any]:
-            parts = {"optimizer": optimizer, "scheduler": scheduler, "criterion": criterion}
-            return {"kinds": kinds, "taken": taken} | {key: _state_of(part) for key, part in parts.items()}
+            parts = {"optimizer": state.saved(), "scheduler": _state_of(scheduler), "criterion": _state_of(criterion)}
+            return {"kinds": kinds, "taken": taken} | parts
 
         keeper.track(name, describe)
         for step in itertools.count(taken + 1):

@@ -21,7 +21,7 @@ from safefit._memory.sizes import MemoryLimit
 from safefit._memory.tracebacks import unpinning
 from safefit._tensors.descent import Descent, NotFinite
 from safefit._tensors.solves import chunked_solves
-from safefit._tensors.state import restore_optimizer
+from safefit._tensors.state import OptimizerState, plain
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def train_steps(
         with as_budget_error(job.run.pool):
             job.plan()
             job.keeper = keeper = Keeper(
-                job, "train_steps", checkpoint, checkpoint_every, optimiser=_outline(mll, optimizer)
+                job, "train_steps", checkpoint, checkpoint_every, lambda: {"optimiser": _outline(mll, optimizer)}
             )
         if keeper.saved_steps > steps:
             raise keeper.refusal(f"it has taken {keeper.saved_steps:,} steps, which is more than steps={steps}")
@@ -137,16 +137,22 @@ def _loop(job: Job, optimizer: Optimizer, steps: int) -> Generator[Step, None, N
 
 
 def _resume(job: Job, optimizer: Optimizer) -> None:
-    own = {id(parameter) for parameter in job.mll.parameters()}
-    others = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
+    def others() -> list[Tensor]:
+        own = {id(parameter) for parameter in job.mll.parameters()}
+        return [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
+
     job.keeper.resume()
     job.prepare()
-    if (saved := job.keeper.recall("optimizer")) is not None:
-        for parameter, values in zip(others, saved["other parameters"], strict=True):
-            parameter.detach().copy_(values)
-        restore_optimizer(optimizer, saved["state"])
-    job.keeper.track("optimizer", lambda: {"state": optimizer.state_dict(), "other parameters": others})
+    state, saved = OptimizerState(optimizer), job.keeper.recall("optimizer")
+    if saved is not None:
+        state.restore(saved)
+    job.keeper.track("optimizer", lambda: state.saved() | {"other parameters": others()})
     job.share_state()
+    job.objective(job.mll).include(others())
+    if saved is not None or job.is_shared:
+        values = job.team.broadcast(plain(others()) if saved is None else saved["other parameters"])
+        for parameter, value in zip(others(), values, strict=True):
+            parameter.detach().copy_(value)
 
 
 def _leave(job: Job) -> None:

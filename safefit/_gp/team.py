@@ -117,6 +117,11 @@ class Team:
                 dist.broadcast_object_list(items, dist.get_global_rank(self._group, source), self._group, self._wire)
         return items[0]
 
+    def meet(self) -> None:
+        """Wait for the others, and hear any news of theirs."""
+        if self.size > 1:
+            self._exchange(_News.NONE)
+
     def stop(self) -> tuple[int, bool]:
         """Say that this rank has ended its optimisation. Returns the first rank that has, and whether all have."""
         if self.size == 1 or not dist.is_initialized():
@@ -138,8 +143,7 @@ class Team:
             if self.size > 1 and news is not None and not hasattr(error, "from_rank"):
                 self._exchange(news)
             raise
-        if self.size > 1:
-            self._exchange(_News.NONE)
+        self.meet()
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -29,9 +29,12 @@ if hasattr(os, "register_at_fork"):  # Another thread may hold a lock at that mo
 
 
 @contextlib.contextmanager
-def own_turn() -> Iterator[None]:
-    """Around every evaluation of a model, for GPyTorch changes its settings inside those. Callbacks run outside."""
-    with _shared.turn:
+def own_turn(ranks: int = 1) -> Iterator[None]:
+    """Around every evaluation of a model, for GPyTorch changes its settings inside those. Callbacks run outside.
+
+    Work that several `ranks` share takes no turn: two such fits could take theirs in opposite orders on two ranks.
+    """
+    with _shared.turn if ranks == 1 else contextlib.nullcontext():
         yield
 
 

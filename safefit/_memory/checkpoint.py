@@ -37,7 +37,7 @@ class Checkpoint:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint={path!r} is not a path. Pass the name of a file, such as 'fit.ckpt'.")
         self.path = Path(path).expanduser().resolve()
-        self._kind, self._identity = kind, json.loads(json.dumps(identity))
+        self._kind, self.identity = kind, json.loads(json.dumps(identity))
         self._has_warned = False
         self._require_writable()
         self._known = self._stamp()
@@ -68,7 +68,7 @@ class Checkpoint:
 
     def save(self, progress: dict[str, Any], write_payload: Callable[[IO[bytes]], object]) -> None:
         """A failure only warns, because the fit in memory is worth more than its copy."""
-        manifest = {"format": _FORMAT, "version": _VERSION, "kind": self._kind, **self._identity, "progress": progress}
+        manifest = {"format": _FORMAT, "version": _VERSION, "kind": self._kind, **self.identity, "progress": progress}
         partial = self._partial_path()
         try:
             with partial.open("xb") as file:
@@ -100,7 +100,7 @@ class Checkpoint:
         if manifest["kind"] != self._kind:
             return f"it is of another model or call ({manifest['kind']} against {self._kind})"
         for section, name in (("model", "another model"), ("data", "other data")):
-            if found := difference(manifest[section], self._identity[section]):
+            if found := difference(manifest[section], self.identity[section]):
                 return f"it is of {name} ({found})"
         return None
 

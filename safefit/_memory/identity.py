@@ -1,8 +1,11 @@
 """Telling whether two fits are of the same model and the same data."""
 
+import functools
 import math
 import reprlib
 from typing import Any
+
+import numpy as np
 
 # For "model" and for "data", JSON values by label. Numbers that may differ by rounding are {"near", "within"}.
 Identity = dict[str, dict[str, Any]]
@@ -20,6 +23,21 @@ def difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:
         elif ours != theirs:
             return f"{label}: {_where_they_part(ours, theirs)}"
     return None
+
+
+def described(value: Any) -> Any:
+    """A setting as a JSON value. A function or any other object counts by its name."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, functools.partial):
+        value = [value.func, value.args, value.keywords]
+    if isinstance(value, list | tuple):
+        return [described(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): described(item) for key, item in value.items()}
+    if value is None or isinstance(value, int | float | str):
+        return value if value == value else "nan"
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def _where_they_part(ours: Any, theirs: Any) -> str:

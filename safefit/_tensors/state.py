@@ -51,9 +51,23 @@ def plain(item: Any) -> Any:
     return item if type(item) in (type(None), bool, int, float, str) else _LEFT_OUT
 
 
-def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
-    optimizer.load_state_dict(saved | {"param_groups": [own | theirs for own, theirs in groups]})
+class OptimizerState:
+    """Settings such as `lr` go on as they were saved, unless the user now starts with others than then."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._given = [plain(group) for group in optimizer.state_dict()["param_groups"]]
+
+    def saved(self) -> dict[str, Any]:
+        return {"state": self._optimizer.state_dict(), "given": self._given}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        groups = []
+        for index, own in enumerate(self._optimizer.state_dict()["param_groups"]):
+            before = saved["given"][index] if index < len(saved["given"]) else {}
+            changed = {key for key, value in self._given[index].items() if repr(before.get(key, value)) != repr(value)}
+            groups.append(own | {k: v for k, v in saved["state"]["param_groups"][index].items() if k not in changed})
+        self._optimizer.load_state_dict(saved["state"] | {"param_groups": groups})
 
 
 def random_state(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:

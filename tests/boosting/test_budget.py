@@ -11,6 +11,7 @@ from safefit._memory.siblings import fair_share
 from safefit._memory.sizes import GIB, MIB
 from tests.boosting.problems import SMALL, assert_same_trees, strategy, table
 from tests.support.tools import python
+from tests.support.versions import has
 
 X, y = table(4000, 30)
 DEEP = SMALL | {"max_depth": 12, "n_estimators": 2}
@@ -87,7 +88,7 @@ def test_measured_peaks_stay_inside_the_least_limit():
     """
     lines = python(code).splitlines()
     assert all(0.4 < float(line.split()[0]) <= 1 for line in lines), lines
-    assert "paged" in lines[0]
+    assert ("paged" in lines[0]) == has(xgboost="3.0")
 
 
 class Failing(xgboost.callback.TrainingCallback):

@@ -15,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import safefit
+from tests.support.versions import needs
 
 NAMES = ["XGBClassifier", "XGBRegressor", "XGBRanker", "XGBRFClassifier", "XGBRFRegressor"]
 SMALL = {"n_estimators": 5, "n_jobs": 1, "random_state": 0}
@@ -118,6 +119,7 @@ def test_a_reused_early_stopping_starts_fresh():
     assert rounds_of_two_fits(safefit) == [first, first]
 
 
+@needs(**{"scikit-learn": "1.7"})
 def test_a_parallel_search_over_a_pipeline_routes_weights():
     def search(library):
         model = (

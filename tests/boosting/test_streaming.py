@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import safefit
 from tests.boosting.problems import SMALL, assert_same_trees, batches_of, force, strategy, table
+from tests.support.versions import has, needs
 
 X, y = table()
 WEIGHTS = np.random.default_rng(1).uniform(size=len(y))
@@ -46,7 +47,7 @@ def matrix(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("kind", [kind for kind in TABLES if kind != "polars" or has(xgboost="3.1")])
 @pytest.mark.parametrize("route", ["whole", "chunks", "pages"])
 def test_every_route_grows_upstreams_trees(kind, route, monkeypatch):
     force(monkeypatch, route)
@@ -81,7 +82,7 @@ def test_classes_early_stopping_and_evaluation_batches(matrix):
     assert ours.evals_result() == theirs.evals_result()
 
 
-@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas])
+@pytest.mark.parametrize("convert", [pd.DataFrame, pytest.param(pl.from_pandas, marks=needs(xgboost="3.1"))])
 def test_batches_may_each_know_only_their_own_categories(matrix, convert):
     frame = FRAME.sort_values("c", ascending=False)
     targets = y[frame.index]

@@ -14,6 +14,7 @@ import safefit
 from safefit._tensors.caches import instances_of
 from tests.support import zoo
 from tests.support.tools import allocated
+from tests.support.versions import has
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FUNCTIONS = {
@@ -58,7 +59,10 @@ def test_with_room_the_candidates_are_upstreams(name, sequential):
 def test_a_budget_lowers_the_limits_and_not_the_value(name, limit, options_used):
     value = optimised(safefit.optimize_acqf, name, memory_limit=limit)[1]
     assert options_used[0]["init_batch_limit"] < 64
-    assert value.item() == pytest.approx(optimised(botorch.optim.optimize_acqf, name)[1].item(), rel=0.03)
+    # Older releases optimise the restarts of a batch as one problem, so the path depends on the batches.
+    same_batches = {} if has(botorch="0.18") else {"options": options_used[0]}
+    expected = optimised(botorch.optim.optimize_acqf, name, **same_batches)[1]
+    assert value.item() == pytest.approx(expected.item(), rel=0.03)
 
 
 def test_the_users_limits_are_kept(options_used):

@@ -27,7 +27,13 @@ class Shuffling:
         return ((X[rows].numpy(), Y[rows].numpy() + self.shift) for rows in np.array_split(self.order, 4))
 
 
+class Augmented(TensorDataset):
+    def __getitem__(self, row):
+        return X[row] + 0.01 * torch.randn(2), Y[row] + 0.01 * np.random.randn()
+
+
 LOADERS = {
+    "augmented": lambda: DataLoader(Augmented(X, Y), 16, shuffle=True),
     "shuffled": lambda: DataLoader(DATASET, 16, shuffle=True),
     "own generator": lambda: DataLoader(DATASET, 16, True, drop_last=True, generator=torch.Generator().manual_seed(3)),
     "weighted": lambda: DataLoader(DATASET, 10, sampler=WeightedRandomSampler(torch.ones(50), 30)),
@@ -103,6 +109,14 @@ def with_prior(scale):
     return zoo.plain(X, Y, kernel=gpytorch.kernels.RBFKernel(lengthscale_prior=gpytorch.priors.GammaPrior(2.0, scale)))
 
 
+def with_kernel(name, *args, **kwargs):
+    return zoo.plain(X, Y, kernel=getattr(gpytorch.kernels, f"{name}Kernel")(*args, **kwargs))
+
+
+def with_uniform_prior(high):
+    return with_kernel("RBF", lengthscale_prior=gpytorch.priors.UniformPrior(0.0, high))
+
+
 def matern(nu):
     return zoo.plain(X, Y, kernel=gpytorch.kernels.MaternKernel(nu))
 
@@ -120,6 +134,9 @@ OTHERS = {
     "kernel": (lambda: zoo.plain(X, Y), lambda: matern(2.5), "ScaleKernel.* against .*MaternKernel"),
     "smoothness": (lambda: matern(1.5), lambda: matern(2.5), "nu: 1.5 against 2.5"),
     "prior": (lambda: with_prior(1.0), lambda: with_prior(2.0), "another model"),
+    "power": (lambda: with_kernel("Polynomial", 2), lambda: with_kernel("Polynomial", 3), "power: 2 against 3"),
+    "uniform prior": (lambda: with_uniform_prior(5.0), lambda: with_uniform_prior(6.0), "high"),
+    "beside large values": (lambda: zoo.plain(1e9 * X, Y), lambda: zoo.plain(1e9 * X, Y + 1e-6), "other data"),
     "frozen": (lambda: frozen_noise(0.1), lambda: frozen_noise(0.2), "raw_noise"),
 }
 
@@ -154,6 +171,23 @@ def test_a_stream_is_known_by_its_first_epoch(path):
     assert all(map(torch.equal, before, mll.parameters()))
     with pytest.warns(safefit.FallbackWarning, match="does not repeat the order"):
         assert len(train(variational, lambda: Shuffling(seed=1), checkpoint=path)[1]) == 5
+
+
+@pytest.mark.parametrize("kind", [list, torch.utils.data.SubsetRandomSampler])
+def test_another_fold_of_the_same_dataset_is_refused(kind, path):
+    train(variational, lambda: DataLoader(DATASET, 10, sampler=kind(range(25))), until=4, checkpoint=path)
+    with pytest.raises(ValueError, match="other data"):
+        train(variational, lambda: DataLoader(DATASET, 10, sampler=kind(range(25, 50))), checkpoint=path)
+
+
+def test_a_scheduled_rate_goes_on_and_a_new_one_is_taken(path):
+    def rate_after(steps, lr):
+        optimizer = torch.optim.Adam((mll := zoo.plain(X, Y)[1]).parameters(), lr)
+        for _ in safefit.train_steps(mll, optimizer, steps, checkpoint=path):
+            optimizer.param_groups[0]["lr"] /= 2
+        return optimizer.param_groups[0]["lr"]
+
+    assert [rate_after(1, 0.5), rate_after(2, 0.5), rate_after(3, 0.01)] == [0.25, 0.125, 0.005]
 
 
 def interrupt(*_):

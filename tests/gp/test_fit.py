@@ -17,6 +17,7 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 import safefit
 from tests.support import zoo
 from tests.support.tools import allocated, assert_same_parameters, python
+from tests.support.versions import has
 
 
 def loss_of(mll):
@@ -172,7 +173,8 @@ def test_a_column_of_targets_fits_as_a_vector_does():
 def test_ctrl_c_keeps_the_progress_and_other_errors_undo_it(name, error, status):
     model, mll = zoo.build(name)
     start = loss_of(mll)
-    zoo.sabotage(model, 15 if name == "single task" else 6, Mock(side_effect=error))
+    starts_slowly = name == "single task" or (name == "two outputs" and not has(botorch="0.18"))
+    zoo.sabotage(model, 15 if starts_slowly else 6, Mock(side_effect=error))
     with pytest.raises(error):
         safefit.fit_gpytorch_mll(mll)
     del model.mean_module.forward

@@ -14,6 +14,7 @@ import safefit
 from safefit._gp.prediction import predict as chunking
 from safefit._gp.prediction import solvers
 from tests.support import exact, zoo
+from tests.support.versions import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpytorch.utils.warnings.GPInputWarning")
 
@@ -72,7 +73,7 @@ def test_it_equals_the_models_own_prediction(name, noise, small_chunks):
     [
         ("two outputs", (9, 2)),
         ("plain", (2, 3, 4)),
-        ("ensemble saas", (3, 5)),
+        pytest.param("ensemble saas", (3, 5), marks=needs(botorch="0.16")),
         ("batched", (3, 2, 9)),
         ("list", (9, 1)),
     ],

@@ -1,10 +1,12 @@
 import contextlib
 import itertools
 import os
+import warnings
 
 import gpytorch
 import pytest
 import torch
+from botorch.exceptions import OptimizationWarning
 from botorch.models import transforms
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -145,7 +147,7 @@ def test_only_the_first_rank_saves_and_all_resume(ranks, tmp_path):
     def train(rank, group, until, name):
         _, mll = zoo.plain_variational(X, Y)
         loader = DataLoader(shard(rank).dataset, 20, shuffle=True)
-        for step in steps(mll, 9, loader, checkpoint=tmp_path / f"{name}{rank}", process_group=group):
+        for step in steps(mll, 9, loader, checkpoint=None if rank else tmp_path / f"{name}0", process_group=group):
             if step.index == until:
                 break
         return values(mll)
@@ -154,6 +156,45 @@ def test_only_the_first_rank_saves_and_all_resume(ranks, tmp_path):
     ranks.run(train, 3, "parts")
     assert_as_alone(ranks.run(train, None, "parts"), expected, 0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["parts0", "whole0"]
+
+
+def test_one_ranks_warning_restarts_all(ranks):
+    def fit(rank, group):
+        first_steps = []
+
+        def callback(_, result):
+            first_steps.extend([1] * (result.step == 1))
+            if rank and len(first_steps) == 1:
+                warnings.warn("Try again.", OptimizationWarning, stacklevel=1)
+
+        _, mll = zoo.build("single task")
+        safefit.fit_gpytorch_mll(mll, optimizer_kwargs={"callback": callback}, process_group=group)
+        return len(first_steps), values(mll).tolist()
+
+    first, second = ranks.run(fit)
+    assert (first, first[0]) == (second, 2)
+
+
+def test_parameters_outside_the_model_stay_the_same(ranks):
+    def train(rank, group):
+        model, mll = zoo.plain_variational(X, Y)
+        offset = torch.randn((), dtype=X.dtype, requires_grad=True)
+        zoo.sabotage(model, 0, lambda mean: mean + offset)
+        list(
+            safefit.train_steps(
+                mll, torch.optim.SGD([offset, *mll.parameters()], 0.1), 3, shard(rank), process_group=group
+            )
+        )
+        return offset.item()
+
+    first, second = ranks.run(train)
+    assert first == second
+
+
+def own_transforms(rank, group):
+    model, mll = zoo.botorch_variational(X, Y + rank, outcome_transform=transforms.Standardize(1))
+    safefit.fit_gpytorch_mll(mll, process_group=group)
+    return model
 
 
 def bad_batch(rank, group):
@@ -180,6 +221,7 @@ def other_data(rank, group):
         (bad_batch, "Rank 1 failed.*Batch 1 of data_loader"),
         (bad_argument, "Rank 1 failed.*memory_limit"),
         (bad_body, "Rank 1 left the loop after 3 steps"),
+        (own_transforms, "in their own way"),
         (other_data, "all its data on every rank"),
     ],
 )

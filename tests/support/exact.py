@@ -87,7 +87,7 @@ _FROM_THE_ZOO = (
     "single task", "fixed noise", "normalized", "warped", "two outputs", "batched", "multi-task", "mixed",
     "multi-fidelity", "additive saas", "ensemble saas", "list", "priors", "deep kernel", "plain multi-task",
 )  # fmt: skip
-TILED = {name: zoo.EVERY[name] for name in _FROM_THE_ZOO} | {
+TILED = {name: zoo.EVERY[name] for name in _FROM_THE_ZOO if name in zoo.EVERY} | {
     "sum": _with(lambda: kernels.ScaleKernel(kernels.RBFKernel(active_dims=[1])) + kernels.LinearKernel()),
     "product": _with(lambda: kernels.PeriodicKernel(active_dims=[0]) * kernels.MaternKernel(1.5, active_dims=[1])),
     "active dims": _with(lambda: kernels.ScaleKernel(kernels.ScaleKernel(kernels.RBFKernel(active_dims=[1])))),

@@ -9,6 +9,7 @@ from torch import nn
 import safefit
 from tests.support import zoo
 from tests.support.tools import allocated, python
+from tests.support.versions import needs
 
 
 def briefly_trained(name, device):
@@ -21,6 +22,8 @@ def briefly_trained(name, device):
 
 @pytest.mark.parametrize("name", zoo.EVERY)
 def test_a_model_that_has_predicted_leaves_the_device_whole(name, device):
+    if name == "pairwise":
+        briefly_trained(name, device)  # Older releases of BoTorch keep a few constants for each device.
     before = allocated(device, collect=True)
     model = briefly_trained(name, device)
     expected = zoo.predict(model, device)
@@ -137,6 +140,7 @@ def test_a_scripted_module_is_copied():
     assert twin.weight.data_ptr() != scripted.weight.data_ptr()
 
 
+@needs(botorch="0.18")
 def test_control_upstream_cannot_pickle_or_copy_these():
     with pytest.raises((AttributeError, pickle.PicklingError)):
         pickle.dumps(zoo.build("multi-task")[0])

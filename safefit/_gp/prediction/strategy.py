@@ -61,7 +61,13 @@ class MarginalStrategy:
                 model.prediction_strategy = own
                 del self._model, self._run
 
-    def exact_prediction(self, test_mean: Tensor, test_test_covar: Any, test_train_covar: Any) -> tuple[Tensor, Any]:
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: Any, test_train_covar: Any = None
+    ) -> tuple[Tensor, Any]:
+        if test_train_covar is None:  # Older releases of GPyTorch pass the joint prior of training and test points.
+            joint, start = test_test_covar, self.num_train
+            test_mean, test_test_covar = test_mean[..., start:], joint[..., start:, start:]
+            test_train_covar = joint[..., start:, :start]
         if not self._solvers:
             self._solvers = with_backoff(self._prepare, self._step_down, self._run.pool)
         cross, tasks = to_dense(test_train_covar), self._tasks_apart
