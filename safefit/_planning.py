@@ -28,11 +28,17 @@ def plan(model: Any, X: Any = None, y: Any = None, memory_limit: MemoryLimit = N
     if isinstance(model, loaded_classes("xgboost.XGBModel")):
         from safefit._boosting.data import Data
         from safefit._boosting.planner import Planner
+        from safefit._boosting.tables import is_dask
 
         if X is None:
             raise TypeError("An estimator's plan depends on its data. Call safefit.plan(model, X, y).")
         limit = parse_limit(getattr(model, "memory_limit", None) if memory_limit is None else memory_limit)
-        return Planner(model, Data(model, {"X": X, "y": y, "eval_set": eval_set}), limit).plan()
+        arguments = {"X": X, "y": y, "eval_set": eval_set}
+        if is_dask(X):
+            from safefit._boosting.cluster.fit import ClusterFit
+
+            return ClusterFit(model, arguments, None, None).plan(limit)
+        return Planner(model, Data(model, arguments), limit).plan()
     if not isinstance(model, loaded_classes("gpytorch.Module")):
         raise TypeError(f"safefit.plan takes a GP, its MLL or an XGBoost estimator, not a {type(model).__name__}.")
     if y is not None or eval_set is not None:

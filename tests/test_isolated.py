@@ -9,6 +9,7 @@ import time
 import traceback
 import warnings
 
+import numpy as np
 import psutil
 import pytest
 
@@ -64,8 +65,16 @@ def test_an_exception_comes_back_with_its_traceback():
         safefit.isolated(deep_inside, lambda: safefit.MemoryBudgetError(2, 1, "Less."))
     assert caught.value.needed == 2
     assert "in deep_inside" in "".join(traceback.format_exception(caught.value))
-    with pytest.raises(KeyError, match="Awkward: 3"):
-        safefit.isolated(deep_inside, lambda: Awkward(1, 2))
+    for kind, error in [(Awkward, lambda: Awkward(1, 2)), (KeyError, lambda: KeyError(threading.Lock()))]:
+        with pytest.raises(kind, match=r"^3$|lock object"):
+            safefit.isolated(deep_inside, error)
+
+
+def test_a_memmap_is_not_copied(tmp_path):
+    np.save(tmp_path / "X.npy", np.arange(600.0).reshape(100, 6))
+    view = np.load(tmp_path / "X.npy", "r")[90:10:-3, 1::2]
+    values, filename = safefit.isolated(lambda X: (X.tolist(), X.base.filename), view)
+    assert (values, str(filename)) == (view.tolist(), str(tmp_path / "X.npy"))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Moving a Booster to the CPU and emptying its buffers."""
 
+import copy as copying
 import json
 from typing import Any
 
@@ -20,6 +21,13 @@ def device_of(booster: Booster) -> str:
         return str(json.loads(booster.save_config())["learner"]["generic_param"]["device"])
     except ValueError:  # XGBoost cannot describe a booster that has seen no data.
         return "cpu"
+
+
+def with_own_booster(estimator: Any) -> Any:
+    """A copy that predicts as the estimator does now, whatever becomes of that."""
+    twin = copying.copy(estimator)
+    twin._Booster = estimator.get_booster().copy()
+    return twin
 
 
 def move_to_cpu(booster: Booster) -> None:

@@ -15,6 +15,7 @@ class Data:
     Attributes:
         arguments: For XGBoost's `fit`.
         sources: The training set first. Empty if any set is of a kind that only XGBoost can read, such as CuPy's.
+        order: For X and for each item of `eval_set`, which of the sources it is.
     """
 
     def __init__(self, estimator: Any, arguments: dict[str, Any]) -> None:
@@ -22,6 +23,7 @@ class Data:
         self._classes = isinstance(estimator, xgboost.XGBClassifier)
         self._known: dict[tuple[int, int], Source | None] = {}
         self.arguments = dict(arguments)
+        self.order: list[int] = []
         X, y = arguments["X"], arguments.get("y")
         if y is None and not is_batches(X):
             raise ValueError(
@@ -50,12 +52,15 @@ class Data:
         if (key := (id(X), id(y))) not in self._known:
             self._known[key] = self._source_of(X, y, name)
         source = self._known[key]
+        self.order.append(list(self._known).index(key))
         return (X, y) if source is None else (source.X, source.y)
 
     def _source_of(self, X: Any, y: Any, name: str) -> Source | None:
         if y is None and is_batches(X):
             return Batches(X, name, self.ranking, self._classes and name == "X")
         if isinstance(X, list | tuple):
+            if X and is_batches(X):
+                raise TypeError(f"{name} is a list of batches, which carry their own targets. Leave y out.")
             X = np.asarray(X)
         return Table(X, y, self.ranking) if tables.is_readable(X) and 0 not in X.shape else None
 

@@ -71,11 +71,11 @@ class Fit:
     def _open_checkpoint(self) -> None:
         if self._path is None:
             return
-        sources = self._data.sources or Data(self._estimator, moved_to_host(self._arguments)).sources
-        if not sources:
+        data = self._data if self._data.sources else Data(self._estimator, moved_to_host(self._arguments))
+        if not data.sources:
             raise TypeError("A checkpoint needs data that safefit can read: NumPy, SciPy, pandas, polars or CuPy.")
         model = model_identity(self._estimator, self._arguments.get("xgb_model"))
-        identity = {"model": model, "data": data_identity(sources, self._arguments)}
+        identity = {"model": model, "data": data_identity(data, self._arguments)}
         self._checkpoint = Checkpoint(self._path, "XGBoost fit", identity)
 
     def _shrink(self) -> None:
@@ -144,7 +144,7 @@ class Fit:
         if (saved := checkpoint.load()) is None:
             self._upstream_fit(twin, **self._data.arguments)
             scores = getattr(twin, "evals_result_", {}) if self._arguments.get("eval_set") else {}
-            resuming.store(checkpoint, resuming.saved_form(twin.get_booster(), 1, False, scores))
+            resuming.store(checkpoint, resuming.saved_form(twin.get_booster(), 1, scores))
             return
         twin.get_num_boosting_rounds, self._run.resumed_at = lambda: 0, 1
         self._upstream_fit(twin, **self._data.arguments | {"xgb_model": resuming.booster_in(saved)})

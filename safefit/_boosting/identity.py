@@ -1,5 +1,6 @@
 """What makes a boosting fit the same one: the parameters that shape its trees, and its data."""
 
+import json
 import zlib
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import xgboost
 
 from safefit._boosting import tables
+from safefit._boosting.data import Data
 from safefit._boosting.parameters import is_forest
 from safefit._boosting.sources import Source
 from safefit._memory.identity import described
@@ -23,8 +25,8 @@ def model_identity(estimator: Any, continued: Any) -> dict[str, Any]:
     """`continued` is the `xgb_model` argument."""
     free = _FREE if is_forest(estimator) else _FREE | {"n_estimators"}
     named = {name: value for name, value in vars(estimator).items() if name.strip("_") == name and name not in free}
-    if named["objective"] == "multi:softprob":  # A fit puts that in the place of the default.
-        named["objective"] = "binary:logistic"
+    if named["objective"] == "multi:softprob":  # A fit on several classes puts that in the place of any other.
+        del named["objective"]
     others = sorted((name, value) for name, value in getattr(estimator, "kwargs", {}).items() if name not in free)
     kind = next(base.__name__ for base in type(estimator).__mro__ if base.__module__ == "xgboost.sklearn")
     found = {"estimator": kind, **{name: described(value) for name, value in named.items()}}
@@ -35,9 +37,9 @@ def model_identity(estimator: Any, continued: Any) -> dict[str, Any]:
     return found | {"checksum of xgb_model": zlib.crc32("".join(trees).encode())}
 
 
-def data_identity(sources: list[Source], arguments: dict[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {"evaluation sets": len(arguments.get("eval_set") or ())}
-    for index, source in enumerate(sources):
+def data_identity(data: Data, arguments: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"order of the evaluation sets": data.order[1:]}
+    for index, source in enumerate(data.sources):
         name = f"evaluation set {index}" if index else "the training set"
         found |= {f"shape of {name}": [source.rows, source.columns], f"checksum of {name}": checksum_of(source)}
     given = {name: value for name, value in arguments.items() if name not in _NOT_DATA and value is not None}
@@ -54,7 +56,8 @@ def checksum_of(source: Source) -> list[int]:
         weights = _checksum_of_values(chunk.weight, weights)
     if source.whole_bytes is not None:
         targets = _checksum_of_values(source.y)
-    return [features, targets, weights, _checksum_of_values(source.qid)]
+    categories = json.dumps([list(map(str, known)) for known in source.categories.values()])
+    return [features, targets, weights, _checksum_of_values(source.qid), zlib.crc32(categories.encode())]
 
 
 def _checksum_of_values(values: Any, start: int = 0) -> int:
@@ -66,5 +69,5 @@ def _checksum_of_values(values: Any, start: int = 0) -> int:
         return start
     array = np.atleast_1d(np.asarray(tables.on_host(values)))
     for first in range(0, len(array), _CHUNK_BYTES // 8):
-        start = tables.checksum(array[first : first + _CHUNK_BYTES // 8], start)
+        start = zlib.crc32(np.ascontiguousarray(array[first : first + _CHUNK_BYTES // 8], np.float64).data, start)
     return start

@@ -1,6 +1,5 @@
 """An XGBoost estimator's predictions: in chunks, and with no buffer left behind."""
 
-import copy
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,6 +8,8 @@ import numpy as np
 import scipy.sparse
 import xgboost
 
+from safefit._boosting.boosters import with_own_booster
+from safefit._boosting.sources import is_batches
 from safefit._boosting.tables import is_dask
 from safefit._memory.backoff import Chunks
 from safefit._memory.host import HOST
@@ -28,14 +29,14 @@ _WORTH_A_COPY = 2**18
 def without_buffers(estimator: Any, X: Any, predict: Callable[[Any, Any], Any]) -> Any:
     """`predict(estimator, X)`. A booster keeps its last result for each thread, so this uses a thread or a booster
     that then ends. `Booster.reset` would free the result too, but is not safe beside other threads."""
+    if isinstance(X, list | tuple) and X and is_batches(X):
+        raise TypeError("Predictions take one table. Call predict on the X of each batch.")
     rows = X.shape[0] if getattr(X, "shape", None) else len(X) if isinstance(X, list | tuple) else _WORTH_A_COPY
     values = rows * max(1, vars(estimator).get("n_classes_", 0) - 1)
     if values <= _NEGLIGIBLE_VALUES:
         return predict(estimator, X)
     if values > _WORTH_A_COPY or estimator.booster == "gblinear":
-        twin = copy.copy(estimator)
-        twin._Booster = estimator.get_booster().copy()
-        return predict(twin, X)
+        return predict(with_own_booster(estimator), X)
     configuration = xgboost.get_config()  # It belongs to the thread, too.
 
     def work() -> Any:

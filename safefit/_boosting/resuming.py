@@ -1,6 +1,5 @@
 """Saving a boosting fit between rounds, and going on from there as if it had never stopped."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from xgboost.callback import EarlyStopping, EvaluationMonitor, LearningRateSched
 from safefit._memory.checkpoint import Checkpoint, Saved
 from safefit._memory.pace import Pace
 
-_FRESH: dict[str, Any] = {"steps": 0, "stopped": False, "scores": {}}
+_FRESH: dict[str, Any] = {"steps": 0, "scores": {}}
 
 
 def load(checkpoint: Checkpoint, rounds: int) -> Saved | None:
@@ -24,11 +23,11 @@ def store(checkpoint: Checkpoint, saved: Saved) -> None:
     checkpoint.save(saved.progress, lambda file: file.write(saved.payload))
 
 
-def saved_form(booster: Booster, steps: int, stopped: bool, scores: dict[str, Any]) -> Saved:
+def saved_form(booster: Booster, steps: int, scores: dict[str, Any]) -> Saved:
     copied = {
         data: {metric: list(map(float, log[:steps])) for metric, log in logs.items()} for data, logs in scores.items()
     }
-    return Saved({"steps": steps, "stopped": stopped, "scores": copied}, booster.save_raw("ubj"))  # type: ignore[arg-type]
+    return Saved({"steps": steps, "scores": copied}, booster.save_raw("ubj"))  # type: ignore[arg-type]
 
 
 def booster_in(saved: Saved) -> Booster:
@@ -62,7 +61,6 @@ class Resuming(TrainingCallback):
         self._callbacks, self._rounds, self._pace, self._keep = callbacks, rounds, pace, keep
         self._before: dict[str, Any] = progress or _FRESH
         self._steps = self._saved_steps = self._before["steps"]
-        self._stopped = self._before["stopped"]
         self._scores: dict[str, Any] = {}
         self._booster: Booster | None = None
 
@@ -76,21 +74,18 @@ class Resuming(TrainingCallback):
         return model
 
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        if epoch == 0:
-            self._scores = evals_log
-            self._replay(model, evals_log)
-        if self._stopped or self._steps >= self._rounds:
+        self._scores = evals_log
+        if (epoch == 0 and self._replay(model, evals_log)) or self._steps >= self._rounds:
             return True
         return any(callback.before_iteration(model, self._steps, evals_log) for callback in self._callbacks)
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        stopper = next((each for each in self._callbacks if each.after_iteration(model, self._steps, evals_log)), None)
-        # Only early stopping is final. A callback of the user's may have stopped it for the time of day.
-        self._steps, self._stopped = self._steps + 1, isinstance(stopper, EarlyStopping)
+        stops = any(callback.after_iteration(model, self._steps, evals_log) for callback in self._callbacks)
+        self._steps += 1
         model.num_boosted_rounds()  # On a cluster this may be a collective call, so every worker has to make it.
         if self._pace.is_due(self._steps):
             self.save()
-        return stopper is not None
+        return stops
 
     def after_training(self, model: Any) -> Any:
         self.save()
@@ -109,17 +104,17 @@ class Resuming(TrainingCallback):
                     booster = booster[:end]
                 except ValueError:  # A linear booster has no rounds to cut off.
                     return
-            self._keep(saved_form(booster, self._steps, self._stopped, self._scores))
+            self._keep(saved_form(booster, self._steps, self._scores))
         self._saved_steps = self._steps
 
-    def _replay(self, model: Booster, evals_log: Any) -> None:
-        """The state of these two follows from the scores."""
-        scores = copy.deepcopy(self._before["scores"])
+    def _replay(self, model: Booster, evals_log: Any) -> bool:
+        """The state of these two follows from the scores. Returns whether early stopping has ended the fit."""
+        replayed = [each for each in self._callbacks if isinstance(each, EarlyStopping | LearningRateScheduler)]
+        scores, has_stopped = self._before["scores"], False
         evals_log.update({data: {metric: [] for metric in logs} for data, logs in scores.items()})
         for epoch in range(self._steps):
             for data, logs in scores.items():
                 for metric, log in logs.items():
                     evals_log[data][metric].append(log[epoch])
-            for callback in self._callbacks:
-                if isinstance(callback, EarlyStopping | LearningRateScheduler):
-                    callback.after_iteration(model, epoch, evals_log)
+            has_stopped = has_stopped or any(each.after_iteration(model, epoch, evals_log) for each in replayed)
+        return has_stopped

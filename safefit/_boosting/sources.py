@@ -73,7 +73,7 @@ class Batches:
             self.y = np.union1d(self.y, batch.y) if classes else self.y
             for column, found in tables.categories_of(batch.X).items():
                 known = self.categories.setdefault(column, found)
-                self.categories[column] = known if known == found else sorted({*known, *found})
+                self.categories[column] = tables.united(known, found)
             if ranking:
                 queries.append(Chunk(None, qid, batch.weight))
         if not self._marks:

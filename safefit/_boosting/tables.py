@@ -11,7 +11,8 @@ import scipy.sparse
 from safefit._boosting.boosters import IS_XGBOOST_3
 from safefit._memory.rows import mapping_of
 
-Categories = dict[Any, list[Any]]
+# For each column, a pandas Index or a list. XGBoost insists on the Index's dtype when it predicts.
+Categories = dict[Any, Any]
 
 
 def is_pandas(table: Any) -> bool:
@@ -75,15 +76,23 @@ def join(tables: Sequence[Any]) -> Any:
     first = tables[0]
     if len(tables) == 1:
         return first
-    if is_pandas(first) or is_polars(first):
-        return sys.modules["pandas" if is_pandas(first) else "polars"].concat(tables)
+    if is_pandas(first):
+        return sys.modules["pandas"].concat(tables)
+    if is_polars(first):
+        return sys.modules["polars"].concat(tables, how="vertical_relaxed")
     return scipy.sparse.vstack(tables, "csr") if scipy.sparse.issparse(first) else np.concatenate(tables)
 
 
 def categories_of(table: Any) -> Categories:
     if is_pandas(table):
-        return {name: list(table[name].cat.categories) for name in _categorical_names(table)}
+        return {name: table[name].cat.categories for name in _categorical_names(table)}
     return {name: table[name].to_arrow().dictionary.to_pylist() for name in _categorical_names(table)}
+
+
+def united(known: Any, found: Any) -> Any:
+    if list(known) == list(found):
+        return known
+    return sorted({*known, *found}) if isinstance(known, list) else known.union(found)
 
 
 def with_categories(table: Any, categories: Categories) -> Any:
@@ -112,7 +121,11 @@ def columns_of(table: Any) -> Iterator[np.ndarray]:
         elif name in categorical:
             yield np.where(column.isna(), np.nan, column.cat.codes).astype(np.float32)
         else:
-            yield column.to_numpy(np.float32, na_value=np.nan)
+            try:
+                yield column.to_numpy(np.float32, na_value=np.nan)
+            except (TypeError, ValueError) as error:
+                remedy = "Make it a category, and pass enable_categorical=True."
+                raise ValueError(f"The column {name!r} is not numeric ({error}). {remedy}") from None
 
 
 def checksum(table: Any, start: int = 0) -> int:

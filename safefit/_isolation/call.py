@@ -1,5 +1,6 @@
 """`isolated`: the parent's side."""
 
+import contextlib
 import numbers
 import sys
 import tempfile
@@ -65,15 +66,21 @@ def isolated(
         try:
             with Child(folder) as child:
                 _watch(child, limit, timeout, started)
-        finally:
-            for warning in messages.read_warnings(folder, classes):
-                warnings.warn_explicit(*warning)
-        outcome = messages.read_outcome(folder, classes)
-    if outcome is None:
-        raise ChildProcessError(child.cause_of_death())
-    if outcome.error is not None:
-        raise outcome.error from ChildTraceback(f"\n{outcome.traceback.rstrip()}")
+            if (outcome := messages.read_outcome(folder, classes)) is None:
+                raise ChildProcessError(child.cause_of_death())
+            if outcome.error is not None:
+                raise outcome.error from ChildTraceback(f"\n{outcome.traceback.rstrip()}")
+        except BaseException:
+            with contextlib.suppress(Warning):  # A filter may make errors of them, and those would hide the real one.
+                _pass_on_warnings(folder, classes)
+            raise
+        _pass_on_warnings(folder, classes)
     return outcome.result
+
+
+def _pass_on_warnings(folder: Path, classes: list[type]) -> None:
+    for message, filename, line, module in messages.read_warnings(folder, classes):
+        warnings.warn_explicit(message, type(message), filename, line, module or filename)
 
 
 def _watch(child: Child, limit: int | None, timeout: float | None, started: float) -> None:

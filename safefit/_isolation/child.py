@@ -36,7 +36,7 @@ def main(name: str) -> None:
     except SystemExit:
         raise
     except BaseException as error:
-        outcome = messages.Outcome(None, _portable(error, RuntimeError, classes), traceback.format_exc())
+        outcome = messages.Outcome(None, messages.portable(error, classes), traceback.format_exc())
         messages.write_outcome(folder, outcome, classes)
     sys.stdout.flush()
     sys.stderr.flush()
@@ -45,8 +45,9 @@ def main(name: str) -> None:
 
 def _call(request: messages.Request, folder: Path, classes: list[type]) -> Any:
     def pass_on(message: Any, category: type[Warning], filename: str, line: int, *_: Any, **__: Any) -> None:
-        message = _portable(message, UserWarning, classes)
-        messages.write_warning(folder, (message, type(message), filename, line), classes)
+        files = {getattr(module, "__dict__", {}).get("__file__"): name for name, module in list(sys.modules.items())}
+        issued = messages.Issued(messages.portable(message, classes), filename, line, files.get(filename))
+        messages.write_warning(folder, issued, classes)
 
     for name in request.preloaded:
         importlib.import_module(name)
@@ -61,18 +62,6 @@ def _call(request: messages.Request, folder: Path, classes: list[type]) -> Any:
         return request.function(*request.args)
     finally:
         messages.write_baseline(folder, None)
-
-
-def _portable(error: BaseException, fallback: type[Exception], classes: list[type]) -> Any:
-    """`error`, or else its text in the nearest of its base classes that can make the trip."""
-    if messages.can_travel(error, classes):
-        return error
-    text = f"{type(error).__name__}: {error}"
-    bases = [kind for kind in type(error).__mro__[1:] if kind.__module__ == "builtins" and issubclass(kind, Exception)]
-    try:
-        return (fallback if bases[:1] in ([], [Exception]) else bases[0])(text)
-    except TypeError:
-        return fallback(text)
 
 
 def _volunteer_for_the_oom_killer() -> None:

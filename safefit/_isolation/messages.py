@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
+import numpy as np
+
+from safefit._memory.rows import mapping_of
 
 _REQUEST, _OUTCOME, _WARNINGS, _BASELINE = "request", "outcome", "warnings", "baseline"
 
@@ -19,6 +22,13 @@ class Request(NamedTuple):
     limit: int | None
     preloaded: list[str]
     watched: bool
+
+
+class Issued(NamedTuple):
+    message: Warning
+    filename: str
+    line: int
+    module: str | None
 
 
 class Outcome(NamedTuple):
@@ -35,10 +45,29 @@ class _Outward(cloudpickle.Pickler):
         self.classes: list[type] = []
 
     def reducer_override(self, item: Any) -> Any:
+        if (reference := _reference_to_file(item)) is not None:
+            return reference
         reduced = super().reducer_override(item)
         if isinstance(item, type) and reduced is not NotImplemented:
             self.classes.append(item)
         return reduced
+
+
+def _reference_to_file(item: Any) -> Any:
+    """A memmap may be larger than memory, so the child maps the file for itself."""
+    if mapping_of(item) is None:
+        return None
+    whole = item
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if whole.filename is None or not os.path.exists(whole.filename):
+        return None
+    offset = whole.offset + item.ctypes.data - whole.ctypes.data
+    return _mapped, (whole.filename, whole.mode == "r", item.shape, item.dtype, offset, item.strides)
+
+
+def _mapped(filename: str, read_only: bool, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, np.memmap(filename, mode="r" if read_only else "r+"), offset, strides)
 
 
 class _Homeward(cloudpickle.Pickler):
@@ -94,22 +123,47 @@ def read_outcome(folder: Path, classes: list[type]) -> Outcome | None:
         return _AtHome(file, classes).load()
 
 
-def can_travel(item: Any, classes: list[type]) -> bool:
-    """Many exceptions pickle, but do not load again, or come back with another message."""
+def portable(error: BaseException, classes: list[type]) -> Any:
+    """What loads as `error`, as nearly as can be. Many pickle, but their `__init__` garbles or refuses that."""
+    text, kinds = str(error), [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
+    if str(_after_the_trip(error, classes)) == text:
+        return error
+    nearest = [_Rebuilt(kinds[0], error.args, vars(error)), _Rebuilt(kinds[0], (text,), {})]
+    nearest += [_Rebuilt(kind, (f"{kinds[0].__name__}: {text}",), {}) for kind in kinds[1:]]
+    return next(each for each in nearest if _after_the_trip(each, classes) is not None)
+
+
+class _Rebuilt:
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> Any:
+        return _without_init, self._parts
+
+
+def _without_init(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = next(base for base in kind.__mro__ if base.__module__ == "builtins").__new__(kind, *args)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _after_the_trip(item: Any, classes: list[type]) -> Any:
     buffer = io.BytesIO()
     try:
         _Homeward(buffer, classes).dump(item)
-        return str(_AtHome(io.BytesIO(buffer.getvalue()), classes).load()) == str(item)
+        str(loaded := _AtHome(io.BytesIO(buffer.getvalue()), classes).load())
     except Exception:
-        return False
+        return None
+    return loaded
 
 
-def write_warning(folder: Path, warning: tuple[Warning, type[Warning], str, int], classes: list[type]) -> None:
+def write_warning(folder: Path, warning: Issued, classes: list[type]) -> None:
     with (folder / _WARNINGS).open("ab") as file:
         _Homeward(file, classes).dump(warning)
 
 
-def read_warnings(folder: Path, classes: list[type]) -> Iterator[tuple[Warning, type[Warning], str, int]]:
+def read_warnings(folder: Path, classes: list[type]) -> Iterator[Issued]:
     with (
         contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError),
         (folder / _WARNINGS).open("rb") as file,

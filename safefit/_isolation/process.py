@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -100,8 +101,11 @@ class Child:
 
 def private_memory(process: psutil.Process) -> int:
     """Without the pages of libraries and mapped files, which the kernel can drop."""
-    memory = process.memory_info()
-    return int(memory.rss - getattr(memory, "shared", 0))
+    try:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+    except OSError:
+        return int(process.memory_info().rss)
+    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
 
 
 def guard(parent: int, child: int, folder: str) -> None:
@@ -129,7 +133,7 @@ def kill_with_descendants(pid: int) -> None:
 
 def _start(module: str, function: str, arguments: list[Any], **streams: Any) -> subprocess.Popen[bytes]:
     given = json.dumps([[str(entry) for entry in sys.path], arguments])
-    command = [sys.executable, "-u", "-c", _BOOTSTRAP.format(module, function), given]
+    command = [sys.executable, "-u", "-P", "-c", _BOOTSTRAP.format(module, function), given]
     return subprocess.Popen(command, start_new_session=True, env=os.environ | {"PYTHONIOENCODING": "utf-8"}, **streams)
 
 

@@ -1,5 +1,6 @@
 """What a fit did, and where that is kept."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,7 @@ class Report(Tabular):
         """Plain values, ready for JSON. `loss_history` and `memory_history` hold up to 256 pairs [seconds, value]."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in public.items()} | {
+            "loss": self.loss if self.loss is None or math.isfinite(self.loss) else None,
             "released_bytes": self.released_bytes,
             "loss_history": [list(point) for point in unpacked(self._loss_trace)],
             "memory_history": [[seconds, int(size)] for seconds, size in unpacked(self._memory_trace)],

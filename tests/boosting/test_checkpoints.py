@@ -117,3 +117,26 @@ def test_another_fit_is_refused(parameters, options, cause, path):
     with pytest.raises(ValueError, match=cause):
         safefit.XGBRegressor(**SMALL | parameters).fit(**{"X": X, "y": y, "checkpoint": path} | options)
     assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"X": FRAME}, {"X": FRAME.assign(c=FRAME.c.cat.rename_categories(list("zyxwv")))}),
+        ({"eval_set": [(X, y), HELD_OUT]}, {"eval_set": [HELD_OUT, (X, y)]}),
+    ],
+)
+def test_other_categories_and_another_order_of_sets_are_refused(first, second, path):
+    model, shared = safefit.XGBRegressor(enable_categorical=True, **SMALL), {"X": X, "y": y, "checkpoint": path}
+    model.fit(**shared | first)
+    with pytest.raises(ValueError, match="other data"):
+        model.fit(**shared | second)
+
+
+def test_more_patient_early_stopping_goes_on(path):
+    def fit(library, rounds, **options):
+        model = library.XGBRegressor(callbacks=[EarlyStopping(rounds=rounds)], learning_rate=0.9, n_jobs=1)
+        return model.fit(X, y, eval_set=[HELD_OUT], verbose=False, **options)
+
+    fit(safefit, 1, checkpoint=path)
+    assert_same_trees(fit(safefit, 9, checkpoint=path), fit(xgboost, 9))

@@ -75,6 +75,8 @@ def test_predictions_stay_lazy():
     lazy = da.from_array(X, ((0, 1, 1999), 2)).map_blocks(lambda block: calls.append(1) or block, meta=X[:0])
     results = model.predict(lazy), model.predict_proba(lazy), model.apply(lazy), safefit.predict(model, lazy).mean
     assert not calls
+    model, refitted = pickle.loads(pickle.dumps(model)), model
+    refitted.fit(X, np.digitize(-y, [0, 1]))
     for result, method in zip(results, (model.predict, model.predict_proba, model.apply, model.predict), strict=True):
         np.testing.assert_array_equal(result.compute(scheduler="synchronous"), method(X))
 
@@ -92,12 +94,15 @@ def test_frames_with_categories_and_early_stopping(client):
 
 
 @pytest.mark.parametrize("as_frame", [False, True])
-def test_ranking(as_frame, client, data):
+def test_ranking(as_frame, client, data, tmp_path):
     labels, qid = (y > 0) * 1, np.arange(2000) // 30
     if as_frame:
         frame = dd.from_pandas(pd.DataFrame(X, columns=list("abcd")).assign(qid=qid, y=labels), 3)
-        model = safefit.XGBRanker(**FEW).fit(frame.drop(columns="y"), frame.y)
+        for _ in range(2):
+            model = safefit.XGBRanker(**FEW).fit(frame.drop(columns="y"), frame.y, checkpoint=tmp_path / "fit.ckpt")
+        assert safefit.report(model).resumed_at == 8
     else:
+        assert safefit.XGBRanker(**FEW).fit(data[0], labels, qid=0 * qid).predict(X).std() > 0
         model = safefit.XGBRanker(**FEW).fit(data[0], labels, qid=qid)
     assert np.corrcoef(model.predict(X), xgboost.XGBRanker(**FEW).fit(X, labels, qid=qid).predict(X))[0, 1] > 0.9
 
@@ -105,6 +110,7 @@ def test_ranking(as_frame, client, data):
 def test_the_limit_is_for_each_worker(client, data):
     wide = da.concatenate([data[0] + da.random.default_rng(0).normal(size=X.shape, chunks=(1000, 4))] * 10, 1)
     model = safefit.XGBRegressor(n_estimators=1, max_depth=8, memory_limit="60MiB").fit(wide, data[1])
+    assert safefit.plan(model, wide, data[1]).strategy == safefit.report(model).strategy
     assert "128 cached" in safefit.report(model).strategy
     assert safefit.report(model).peak_bytes < safefit.report(model).limit_bytes == 60 * 2**20
     with pytest.raises(safefit.MemoryBudgetError, match="on the worker"):
@@ -116,6 +122,11 @@ def test_bad_input_leaves_the_cluster_usable(client, data):
         safefit.XGBClassifier().fit(data[0], (data[1] > 0) + 1)
     with pytest.raises(ValueError, match="2,000 rows, but its label has 1,999"):
         safefit.XGBRegressor().fit(data[0], y[1:])
+    with pytest.raises(ZeroDivisionError):
+        safefit.XGBRegressor().fit(data[0].map_blocks(lambda _: 1 / 0, meta=X[:0]), y)
+    for row in (0, 1999):
+        with pytest.raises(ValueError, match="Label contains NaN"):
+            safefit.XGBRegressor().fit(data[0], np.where(np.arange(2000) == row, np.nan, y))
     assert shifts_left(client) == 0
 
 

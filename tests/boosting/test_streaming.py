@@ -214,3 +214,10 @@ def test_the_pages_of_a_killed_fit_are_removed_and_those_of_a_live_one_are_not(m
     assert_same_trees(
         safefit.XGBRegressor(callbacks=[Nested()], **SMALL).fit(X, y), xgboost.XGBRegressor(**SMALL).fit(X, y)
     )
+
+
+def test_categories_keep_their_dtype():
+    frame = pd.DataFrame({"k": pd.Categorical((X[:, 0] > 0).astype("int32"))})
+    ours = safefit.XGBRegressor(enable_categorical=True, **SMALL).fit(batches_of(frame, y))
+    expected = xgboost.XGBRegressor(enable_categorical=True, **SMALL).fit(frame, y).predict(frame)
+    np.testing.assert_array_equal(ours.predict(frame), expected)

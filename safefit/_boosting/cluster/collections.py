@@ -7,13 +7,14 @@ import dask.array as da
 import numpy as np
 
 from safefit._boosting import tables
+from safefit._boosting.boosters import with_own_booster
 
 Rows = dict[str, Any]
 _FOR_EACH_ROW = {"weight": "sample_weight", "base_margin": "base_margin", "qid": "qid"}
 _FOR_EVALUATION = {"weight": "sample_weight_eval_set", "base_margin": "base_margin_eval_set", "qid": "eval_qid"}
 
 
-def sets_in(arguments: dict[str, Any], ranking: bool, device: Any) -> tuple[list[Rows], list[int]]:
+def sets_in(arguments: dict[str, Any], ranking: bool) -> tuple[list[Rows], list[int]]:
     """The distinct data sets as arguments of a DaskDMatrix, training first, and which of them each evaluation uses."""
     if arguments.get("group") is not None or arguments.get("eval_group") is not None:
         raise ValueError("On Dask, queries are given by `qid` or by a qid column, not by `group`.")
@@ -26,7 +27,7 @@ def sets_in(arguments: dict[str, Any], ranking: bool, device: Any) -> tuple[list
         sets += [] if is_train else [rows]
         evaluated.append(0 if is_train else len(sets) - 1)
     lined_up = [_lined_up(rows) for rows in sets]
-    return [_by_query(rows, device) for rows in lined_up] if ranking else lined_up, evaluated
+    return [_by_query(rows) for rows in lined_up] if ranking else lined_up, evaluated
 
 
 def mapped(estimator: Any, method: str, X: Any, options: dict[str, Any]) -> Any:
@@ -35,7 +36,7 @@ def mapped(estimator: Any, method: str, X: Any, options: dict[str, Any]) -> Any:
     X, margin = rows["data"], rows["base_margin"]
     unchecked = {} if method == "apply" else {"validate_features": False}
     example = getattr(estimator, method)(np.zeros((1, estimator.n_features_in_), np.float32), **options | unchecked)
-    model, parts = dask.delayed(estimator), np.ravel(X.to_delayed())
+    model, parts = dask.delayed(with_own_booster(estimator)), np.ravel(X.to_delayed())
     margins = [None] * len(parts) if margin is None else np.ravel(margin.to_delayed())
     lengths = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(parts)
     task = dask.delayed(_predict_part)
@@ -92,22 +93,33 @@ def _lengths_of(X: Any) -> tuple[int, ...]:
     return dask.compute(*(dask.delayed(len)(part) for part in np.ravel(X.to_delayed())))
 
 
-def _by_query(rows: Rows, device: Any) -> Rows:
+def _by_query(rows: Rows) -> Rows:
     """A query that lay on two workers would count as two, so the rows are shuffled by query."""
     import dask.dataframe as dd
-    from xgboost.dask.data import no_group_split
 
-    X, qid = rows["data"], rows["qid"]
-    if qid is None and isinstance(X, dd.DataFrame) and "qid" in X.columns:
-        X, qid = X.drop(columns="qid"), X["qid"]
-    if qid is None or rows["weight"] is not None:
+    X = rows["data"]
+    if rows["qid"] is None and "qid" in getattr(X, "columns", ()):
+        rows = rows | {"data": (X := X.drop(columns="qid")), "qid": rows["data"]["qid"]}
+    if rows["qid"] is None or rows["weight"] is not None:
         raise ValueError("Ranking on Dask needs `qid` or a qid column, and XGBoost takes no weights there.")
-    if isinstance(X, da.Array):
-        X = dd.from_dask_array(X, columns=[f"f{index}" for index in range(X.shape[1])])
+    names = [name for name, item in rows.items() if item is not None]
+    parts = zip(*(np.ravel(rows[name].to_delayed()) for name in names), strict=True)
+    frames = [dask.delayed(_in_one_frame)(at, dict(zip(names, part, strict=True))) for at, part in enumerate(parts)]
+    empty = {name: rows[name]._meta for name in names}
+    empty["data"] = np.empty((0, X.shape[1]), X.dtype) if isinstance(X, da.Array) else X._meta
+    shuffled = dd.from_delayed(frames, _in_one_frame(0, empty), verify_meta=False).shuffle(
+        "_qid", shuffle_method="tasks"
+    )
+    frame = shuffled.map_partitions(lambda part: part.sort_values(["_qid", "_place"]))
+    extras = {name: frame[f"_{name}"] for name in names if name != "data"}
+    return {"data": frame.drop(columns=["_place", *(f"_{name}" for name in extras)]), **extras}
 
-    def as_column(item: Any) -> Any:
-        return dd.from_dask_array(item, index=X.index) if isinstance(item, da.Array) else item
 
-    columns = (as_column(item) for item in (qid, rows["label"], None, rows["base_margin"]))
-    X, qid, label, _, margin = no_group_split(device, X, *columns)
-    return {"data": X, "label": label, "qid": qid, "base_margin": margin}
+def _in_one_frame(partition: int, rows: Rows) -> Any:
+    """`_place` keeps the order within a query, which a shuffle does not."""
+    import pandas as pd
+
+    X = rows["data"]
+    frame = X if tables.is_pandas(X) else pd.DataFrame(X).add_prefix("f")
+    extras = {f"_{name}": np.ravel(item) for name, item in rows.items() if name != "data"}
+    return frame.assign(_place=(partition << 32) + np.arange(len(frame)), **extras)

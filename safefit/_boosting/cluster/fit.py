@@ -18,16 +18,17 @@ from safefit._boosting.callbacks import fresh_callbacks
 from safefit._boosting.cluster import worker
 from safefit._boosting.cluster.collections import sets_in
 from safefit._boosting.cluster.planning import ClusterPlan
-from safefit._boosting.cluster.watch import Watch, active_client
+from safefit._boosting.cluster.watch import Watch, active_client, computed
 from safefit._boosting.identity import model_identity
 from safefit._boosting.parameters import given_parameters, method_of
 from safefit._boosting.rounds import stop_reason
 from safefit._memory.checkpoint import Checkpoint, CheckpointPath
 from safefit._memory.host import HOST
 from safefit._memory.pace import Pace
+from safefit._memory.plan import Plan
 from safefit._memory.report import Report, attach
 from safefit._memory.run import Run
-from safefit._memory.sizes import parse_limit
+from safefit._memory.sizes import Limit, parse_limit
 
 
 class ClusterFit:
@@ -35,7 +36,7 @@ class ClusterFit:
         if arguments["y"] is None:
             raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
         self._estimator, self._arguments, self._path = estimator, arguments, path
-        self._limit, self._pace = parse_limit(estimator.memory_limit), Pace(path, every)
+        self._limit, self._pace = parse_limit(getattr(estimator, "memory_limit", None)), Pace(path, every)
         self._client, self._name = active_client(), uuid.uuid4().hex
         self._rounds = estimator.get_num_boosting_rounds()
         self._checkpoint: Checkpoint | None = None
@@ -45,14 +46,17 @@ class ClusterFit:
         estimator, run = self._estimator, self._run
         with run, fresh_callbacks(estimator.callbacks):
             matrices, evaluated = self._matrices()
-            watch = Watch(self._client, {address for matrix in matrices for address in matrix.worker_map})
-            plan = ClusterPlan(self._client, watch, estimator, matrices, self._limit, self._arguments)
+            watch, plan = self._plan_for(matrices, self._limit)
             run.strategy = plan.strategy
-            self._open_checkpoint(watch, matrices)
+            self._open_checkpoint(watch, matrices, evaluated)
             try:
                 watch.on_each(worker.begin, self._name, plan.budgets, names_accelerator(estimator.device))
                 fitted = self._train(watch, plan, matrices, evaluated)
                 self._hear_news(watch)
+            except xgboost.core.XGBoostError as error:
+                # When one worker fails, the others lose their connection to it, and any of the errors may come first.
+                causes = [cause for cause in watch.on_each(worker.failure, self._name).values() if cause is not None]
+                raise causes[0] if causes else error from None
             finally:
                 del matrices
                 reports = self._release(watch)
@@ -66,9 +70,17 @@ class ClusterFit:
         if reports:
             attach(_with_memory_of(max(reports, key=lambda report: report.peak_bytes), run.report), estimator)
 
+    def plan(self, limit: Limit) -> Plan:
+        return self._plan_for(self._matrices()[0], limit)[1].of_the_fullest_worker
+
+    def _plan_for(self, matrices: list[Any], limit: Limit) -> tuple[Watch, ClusterPlan]:
+        watch = Watch(self._client, {address for matrix in matrices for address in matrix.worker_map})
+        return watch, ClusterPlan(self._client, watch, self._estimator, matrices, limit, self._arguments)
+
     def _matrices(self) -> tuple[list[Any], list[int]]:
         estimator, arguments = self._estimator, self._arguments
-        sets, evaluated = sets_in(arguments, isinstance(estimator, xgboost.XGBRanker), estimator.device)
+        sets, evaluated = sets_in(arguments, isinstance(estimator, xgboost.XGBRanker))
+        sets = computed(self._client, sets)
         shared = {name: getattr(estimator, name) for name in ("missing", "enable_categorical", "feature_types")}
         matrices: list[Any] = []
         for rows in sets:
@@ -79,14 +91,14 @@ class ClusterFit:
                 matrices.append(xgboost_dask.DaskDMatrix(self._client, **rows, **shared))
         return matrices, evaluated
 
-    def _open_checkpoint(self, watch: Watch, matrices: list[Any]) -> None:
+    def _open_checkpoint(self, watch: Watch, matrices: list[Any], evaluated: list[int]) -> None:
         if self._path is None:
             return
-        data = {"evaluation sets": len(self._arguments.get("eval_set") or ())}
+        data: dict[str, Any] = {"order of the evaluation sets": evaluated}
         for index, matrix in enumerate(matrices):
             parts = [part for held in matrix.worker_map.values() for part in held]
             sums = watch.wait(functools.partial(self._client.gather, self._client.map(worker.checksum, parts)))
-            data[f"checksum of the partitions of set {index}"] = sorted(sums)  # type: ignore[assignment]
+            data[f"checksum of the partitions of set {index}"] = sorted(sums)
         model = model_identity(self._estimator, self._arguments.get("xgb_model"))
         self._checkpoint = Checkpoint(self._path, "XGBoost fit on Dask", {"model": model, "data": data})
 

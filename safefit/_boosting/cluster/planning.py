@@ -14,6 +14,7 @@ from safefit._boosting.footprint import Shape
 from safefit._boosting.parameters import trees_of
 from safefit._boosting.planning import Choice, choose
 from safefit._memory.errors import MemoryBudgetError
+from safefit._memory.plan import Plan
 from safefit._memory.sizes import Limit
 
 # Each worker receives the quantile sketches of all: eight entries of 16 bytes for each bin, and a merged copy.
@@ -47,6 +48,7 @@ class ClusterPlan:
         # Trees grow on all rows, so they may have more leaves than a worker has rows.
         rows, bins = sum(each.shape.rows for each in training), max(each.shape.bins for each in training)
         choices: list[Choice] = []
+        needs = []
         for address, sets, (budget, threads) in zip(watch.workers, held, rooms, strict=True):
             shapes = [_as_read(each.shape, bins, len(held), trees.method) for each in sets if each is not None]
             if shapes:
@@ -55,6 +57,7 @@ class ClusterPlan:
                 )
                 try:
                     choices.append(choose(shapes, own, budget, names_accelerator(estimator.device)))
+                    needs.append((choices[-1].estimate, budget, shapes[0].rows))
                 except MemoryBudgetError as error:
                     remedy = f"That is on the worker {address}. {error.remedy} More workers would each hold less."
                     raise MemoryBudgetError(error.needed, error.allowed, remedy) from None
@@ -62,6 +65,9 @@ class ClusterPlan:
         self.parameters = {"max_cached_hist_node": cache} if cache else {}
         self.tree_room = min((each.tree_room for each in choices if each.tree_room is not None), default=None)
         self.strategy = f"XGBoost, on {len(held)} Dask worker(s)" + (f", {cache:,} cached histograms" if cache else "")
+        estimate, budget, own_rows = max(needs)
+        details = f"{own_rows:,} of {rows:,} rows, {bins:,} bins"
+        self.of_the_fullest_worker = Plan(self.strategy, details, "the fullest worker", estimate, budget)
 
 
 def _as_read(shape: Shape, bins: int, workers: int, method: str) -> Shape:

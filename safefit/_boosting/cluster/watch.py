@@ -26,6 +26,18 @@ def active_client() -> Any:
     return client
 
 
+def computed(client: Any, sets: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The same collections, on the workers. XGBoost would compute each apart, and hide a partition's error."""
+    present = [{name: item for name, item in rows.items() if item is not None} for rows in sets]
+    flat = client.persist([item for rows in present for item in rows.values()])
+    distributed.wait(futures := distributed.futures_of(flat))
+    for future in futures:
+        if future.status != "finished":
+            future.result()
+    remaining = iter(flat)
+    return [{name: next(remaining) for name in rows} for rows in present]
+
+
 class Watch:
     """Runs coroutines on the client's loop, and cancels them if one of `workers` leaves the cluster."""
 

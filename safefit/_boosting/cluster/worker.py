@@ -32,9 +32,18 @@ class Holding(NamedTuple):
 
 @dataclasses.dataclass
 class _Shift:
+    """Also a plugin of the worker, so that it sees the training task's error."""
+
     run: Run
+    tasks: Any
+    failure: BaseException | None = None
     is_cancelled: bool = False
     saved: Saved | None = None
+
+    def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
+        task = self.tasks.get(key)
+        if finish == "error" and "xgboost" in task.traceback_text and "src/collective" not in task.exception_text:
+            self.failure = task.exception.data
 
 
 # By fit and worker, because the workers of an in-process cluster share this module.
@@ -66,7 +75,7 @@ def room(limit: Limit) -> tuple[int, int]:
 def begin(fit: str, budgets: dict[str, int], on_gpu: bool, dask_worker: Any) -> None:
     run = Run(HOST, Limit(budgets[dask_worker.address]))
     run.used_other_accelerator = on_gpu
-    _SHIFTS[fit, dask_worker.address] = _Shift(run.__enter__())
+    _SHIFTS[fit, dask_worker.address] = dask_worker.plugins[fit] = _Shift(run.__enter__(), dask_worker.state.tasks)
 
 
 def news(fit: str, dask_worker: Any) -> tuple[int, float | None, Saved | None]:
@@ -75,11 +84,16 @@ def news(fit: str, dask_worker: Any) -> tuple[int, float | None, Saved | None]:
     return shift.run.steps, shift.run.loss, saved
 
 
+def failure(fit: str, dask_worker: Any) -> BaseException | None:
+    return getattr(_SHIFTS.get((fit, dask_worker.address)), "failure", None)
+
+
 def end(fit: str, dask_worker: Any) -> Report | None:
     """Releases. Training that is still under way stops after its round."""
     if (shift := _SHIFTS.pop((fit, dask_worker.address), None)) is None:
         return None
     shift.is_cancelled = True
+    del dask_worker.plugins[fit]
     shift.run.__exit__(None, None, None)
     return shift.run.report
 
