@@ -1,6 +1,7 @@
 """Two single-threaded ranks against one, and searches as Dask and joblib jobs."""
 
 import contextlib
+import functools
 import os
 import tempfile
 import time
@@ -21,7 +22,11 @@ def rows() -> Rows:
 def ranks() -> Rows:
     from tests.support.ranks import Ranks
 
-    jobs = {"Matrix-free step, n = 30,000": _matrix_free_step, "Variational fit, 1,000,000 rows": _variational_fit}
+    jobs = {
+        "Matrix-free step, n = 30,000": _matrix_free_step,
+        "Variational pass, 1,000,000 rows": functools.partial(_variational_fit, only_q=True),
+        "Whole variational fit": _variational_fit,
+    }
     for job, work in jobs.items():
         times = []
         for size in (1, 2):
@@ -57,7 +62,7 @@ def _matrix_free_step(rank: int, group: Any, size: int) -> tuple[float, float]:
     return min(step(30_000) for _ in range(2))
 
 
-def _variational_fit(rank: int, group: Any, size: int) -> tuple[float, float]:
+def _variational_fit(rank: int, group: Any, size: int, only_q: bool = False) -> tuple[float, float]:
     import torch
     from torch.utils.data import DataLoader, TensorDataset
 
@@ -66,13 +71,15 @@ def _variational_fit(rank: int, group: Any, size: int) -> tuple[float, float]:
     def fit(count: int, inducing: int) -> tuple[float, float]:
         X, Y = zoo.data(count, 8, dtype=torch.float32)
         _, mll = zoo.plain_variational(X, Y, inducing)
+        for name, parameter in mll.named_parameters():
+            parameter.requires_grad_(not only_q or "distribution" in name)
         started = time.perf_counter()
         loader = DataLoader(TensorDataset(X[rank::size], Y[rank::size]), 4096)
         safefit.fit_gpytorch_mll(mll, data_loader=loader, process_group=group)
         return time.perf_counter() - started, safefit.report(mll).loss or 0
 
     fit(200, 4)
-    return fit(1_000_000, 256)
+    return min(fit(1_000_000, 256) for _ in range(2))
 
 
 def _trial(library: str, trial: int) -> tuple[Any, int, int]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import get_worker
+from distributed.core import clean_exception
 from xgboost import collective
 from xgboost.callback import TrainingCallback
 
@@ -43,7 +44,7 @@ class _Shift:
     def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
         task = self.tasks.get(key)
         if finish == "error" and "xgboost" in task.traceback_text and "src/collective" not in task.exception_text:
-            self.failure = task.exception.data
+            self.failure = clean_exception(task.exception.data)[1]
 
 
 # By fit and worker, because the workers of an in-process cluster share this module.

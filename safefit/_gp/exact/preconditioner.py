@@ -17,7 +17,10 @@ _NEGLIGIBLE = 1e-3
 
 
 class Preconditioner:
-    """P = R Rᵀ ≈ A, with R = √D (I + U Λ Uᵀ)^½, where D is the noise and U has orthonormal columns."""
+    """P = R Rᵀ ≈ A, with R = √D (I + U Λ Uᵀ)^½, where D is the noise and U has orthonormal columns.
+
+    Each rank holds its own share of the rows of U.
+    """
 
     def __init__(self, system: System, rank: int) -> None:
         tiles, dtype = system.tiles, system.noise.dtype
@@ -34,14 +37,15 @@ class Preconditioner:
 
         values, vectors = _eigenpairs(among_landmarks, precise)
         whitening = vectors * (values.clamp_min(0) + 10 * rounding * values[:, -1:] + 1e-30).rsqrt().unsqueeze(1)
-        self._basis = system.noise.new_zeros(*system.noise.shape, whitening.size(-1))
+        own = tiles.team.share_of(tiles.points)
+        self._team, self._own = tiles.team, tiles.lines(own)
+        self._basis = system.noise.new_empty(*system.noise[:, self._own].shape, whitening.size(-1))
         gram = torch.zeros_like(whitening)
         chunk = max(1, tiles.tiling.height * tiles.tiling.width // max(len(landmarks), tiles.tiling.width))
-        own = tiles.team.share_of(tiles.points)
-        for rows in spans(own.start, own.stop, chunk):
-            lines = tiles.lines(rows)
-            self._basis[:, lines] = tiles.block(rows, landmarks).to(precise) @ whitening / self._root_noise[:, lines]
-            stored = self._basis[:, lines].to(precise)
+        parts = self._basis.split(chunk * tiles.outputs, dim=1)
+        for rows, part in zip(spans(own.start, own.stop, chunk), parts, strict=False):
+            part.copy_(tiles.block(rows, landmarks).to(precise) @ whitening / self._root_noise[:, tiles.lines(rows)])
+            stored = part.to(precise)
             gram.baddbmm_(stored.mT, stored)
         tiles.team.sum_(gram)
 
@@ -49,10 +53,9 @@ class Preconditioner:
         kept = values > _NEGLIGIBLE + 100 * torch.finfo(precise).eps * values[:, -1:]
         values = torch.where(kept, values, 0)
         rotation = vectors * torch.where(kept, values.rsqrt(), 0).unsqueeze(1)
-        for part in self._basis[:, tiles.lines(own)].split(chunk * tiles.outputs, dim=1):
+        for part in parts:
             part.copy_(part.to(precise) @ rotation)
-        tiles.team.sum_(self._basis)
-        self._shrinkage = ((1 + values).rsqrt() - 1).to(dtype).unsqueeze(-1)
+        self._shrinkage = ((1 + values).rsqrt() - 1).to(dtype).unsqueeze(1)
         self.log_determinant = values.log1p().sum(-1) + 2 * self._root_noise.to(precise).log().sum((1, 2))
 
     def whiten(self, vectors: Tensor) -> Tensor:
@@ -64,7 +67,12 @@ class Preconditioner:
         return self._shrink(vectors).div_(self._root_noise)
 
     def _shrink(self, vectors: Tensor) -> Tensor:
-        return torch.baddbmm(vectors, self._basis, self._shrinkage * (self._basis.mT @ vectors))
+        # With the few vectors as rows, BLAS is up to four times as fast as with them as columns.
+        self._team.sum_(weights := vectors[:, self._own].mT @ self._basis)
+        shrunk = torch.zeros_like(vectors)
+        shrunk[:, self._own] = (weights.mul_(self._shrinkage) @ self._basis.mT).mT
+        self._team.sum_(shrunk)
+        return shrunk.add_(vectors)
 
 
 def _eigenpairs(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
