@@ -130,6 +130,21 @@ def test_bad_input_leaves_the_cluster_usable(client, data):
     assert shifts_left(client) == 0
 
 
+def test_independent_fits_share_the_memory_and_keep_none(client):
+    def trial(_):
+        from benchmarks.harness import settled
+
+        inputs, targets = table(50_000, 3)
+        model = safefit.XGBClassifier(n_estimators=1, max_depth=11, n_jobs=1).fit(inputs[:999], targets[:999] > 0)
+        model.predict_proba(inputs)
+        return safefit.report(model).limit_bytes, settled()
+
+    first = min(client.nthreads())
+    limits, sizes = zip(*client.gather(client.map(trial, range(12), workers=[first])), strict=True)
+    assert max(limits) < client.scheduler_info()["workers"][first]["memory_limit"]
+    assert max(sizes) - sorted(sizes)[2] < 4 * 2**20
+
+
 def test_a_lost_worker_is_an_error_and_the_fit_resumes(client, data, tmp_path):
     path, victim = tmp_path / "fit.ckpt", min(client.nthreads())
 

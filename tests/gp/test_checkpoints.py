@@ -240,6 +240,15 @@ def test_a_fit_by_steps_keeps_its_optimiser_scheduler_and_place(path):
     assert safefit.report(fit(15, checkpoint=path)).steps == 15
 
 
+def test_botorchs_stopping_rule_resumes_on_a_device(device, path):
+    def fit(step_limit, **options):
+        mll = zoo.build("single task", device)[1]
+        return safefit.fit_gpytorch_mll(mll, optimizer_kwargs={"step_limit": step_limit}, **options)
+
+    fit(2, checkpoint=path)
+    assert_same_parameters(fit(4, checkpoint=path), fit(4))
+
+
 def test_a_model_that_went_on_in_float64_resumes_there(path):
     x = torch.linspace(0, 1, 300).unsqueeze(-1)
 
