@@ -22,7 +22,8 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the benchmarks' data")
     options, deadline = parser.parse_args(), time.monotonic() + _TOTAL_SECONDS
     if (hardware := _hardware(options.device)) is None:
-        sys.exit("There is no CUDA device that torch can use, so nothing was run. See: python -m safefit doctor")
+        print("Skipped: there is no CUDA device that torch can use. See: python -m safefit doctor")
+        return
     print(hardware, *(f"{name} {version}" for name, version in installed_versions().items() if version), sep=", ")
     print(f"\n| Check | Upstream | safefit |\n|---|---|---|\n| `pytest -m gpu` | | {(tests := _tests())} |", flush=True)
     has_failed = "failed" in tests
