@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import MIB, Cost, Rows, compared, fresh, measured, settled
+from benchmarks.harness import MIB, Cost, Rows, compared, fresh, fresh_process, measured, settled
 
 LIBRARIES = "xgboost", "safefit"
 _FOLD_ROWS, _FOLD_COLUMNS = 11_664_400, 36
@@ -30,7 +30,8 @@ def deep() -> Rows:
 
 
 def ordinary() -> Rows:
-    runs = [[fresh(_ordinary, library) for library in LIBRARIES] for _ in range(3)]
+    with fresh_process() as first, fresh_process() as second:
+        runs = [(first(_ordinary, "xgboost"), second(_ordinary, "safefit")) for _ in range(6)]
     (theirs, expected), (ours, predicted) = (min(side) for side in zip(*runs, strict=True))
     result = f"{ours:.3f} s ({ours / theirs:.2f} times), {_same(predicted, expected)}"
     yield "100 rounds at depth 6 on 100,000 flights", f"{theirs:.3f} s", result
@@ -81,7 +82,7 @@ def _ordinary(library: str) -> tuple[float, int]:
 
     X, y = (tensor.numpy() for tensor in real_table("flights", 100_000)[:2])
     model, times = _estimator(library), []
-    for _ in range(7):
+    for _ in range(4):
         started = time.perf_counter()
         model.fit(X, y)
         times.append(time.perf_counter() - started)

@@ -18,9 +18,15 @@ Rows = Iterator[tuple[str, str, str]]
 
 
 def fresh(function: Callable[..., Any], *args: Any) -> Any:
+    with fresh_process() as call:
+        return call(function, *args)
+
+
+@contextlib.contextmanager
+def fresh_process() -> Iterator[Callable[..., Any]]:
     os.environ["KEOPS_VERBOSE"] = "0"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _keep_quiet) as pool:
-        return pool.submit(function, *args).result()
+        yield lambda function, *args: pool.submit(function, *args).result()
 
 
 def _keep_quiet() -> None:

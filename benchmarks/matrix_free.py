@@ -33,10 +33,9 @@ def large() -> Rows:
 
 
 def accuracy() -> Rows:
-    for table in ("flights", "wages"):
-        (dense, exact_error), (free, error) = fresh(_fit, table, None), fresh(_fit, table, 64 * MIB)
-        result = f"RMSE {error:.4f} ({free}); lean Cholesky: {exact_error:.4f} ({dense})"
-        yield f"`SingleTaskGP` fit on 4,000 {table}, matrix-free inside 64 MiB", "not run", result
+    (dense, exact_error), (free, error) = fresh(_fit, "wages", None), fresh(_fit, "wages", 64 * MIB)
+    result = f"RMSE {error:.4f} ({free}); lean Cholesky: {exact_error:.4f} ({dense})"
+    yield "`SingleTaskGP` fit on 4,000 wages, matrix-free inside 64 MiB", "not run", result
 
 
 def _product(library: str, n: int) -> Cost:

@@ -46,7 +46,7 @@ class Fit:
         self._checkpoint: Checkpoint | None = None
         self._estimator, self._upstream_fit, self._arguments = estimator, upstream_fit, arguments
         self._limit = parse_limit(estimator.memory_limit)
-        self._run = Run(HOST, models=[estimator])
+        self._run = Run(HOST, models=[estimator], steady=True)
         self._run.used_other_accelerator = names_accelerator(estimator.device)
         self._random_state = estimator.random_state
         self._unused_random_state = copy.deepcopy(estimator.random_state)

@@ -86,7 +86,10 @@ class Stepping:
             self.taken_before = saved["taken"]
             state.restore(saved["optimizer"])
             _restore(scheduler, saved["scheduler"])
-            _restore(criterion, {k: v.to(self._job.device) if isinstance(v, Tensor) else v for k, v in saved["criterion"].items()})
+            _restore(
+                criterion,
+                {k: v.to(self._job.device) if isinstance(v, Tensor) else v for k, v in saved["criterion"].items()},
+            )
         taken = self.taken_before
 
         def describe() -> dict[str, Any]:

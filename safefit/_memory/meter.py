@@ -7,7 +7,7 @@ import time
 from safefit._memory.pool import Pool
 from safefit._memory.trace import Trace
 
-_SAMPLE_SECONDS = 0.01
+_SAMPLE_SECONDS, _STEADY_SAMPLE_SECONDS = 0.01, 0.05
 
 
 class Meter:
@@ -19,9 +19,11 @@ class Meter:
     Args:
         trim_before: Each time that a third of the way to this many bytes is gone, the pool is trimmed. The host's
             allocator leaves holes that count against a budget until they are handed back.
+        steady: For work whose memory changes slowly, and whose threads each sample would hold up.
     """
 
-    def __init__(self, pool: Pool, trim_before: int | None = None) -> None:
+    def __init__(self, pool: Pool, trim_before: int | None = None, steady: bool = False) -> None:
+        self._longest_wait = _STEADY_SAMPLE_SECONDS if steady else _SAMPLE_SECONDS
         self._trim_before = math.inf if trim_before is None else trim_before
         self.pool = pool
         self.trace, self._started = Trace(max), time.perf_counter()
@@ -56,8 +58,9 @@ class Meter:
         return max(self._highest, record if record > self._record else 0) - self.start
 
     def _watch(self) -> None:
-        after_trim = self._trim_before / 2
-        while not self._running.acquire(timeout=_SAMPLE_SECONDS):
+        after_trim, wait = self._trim_before / 2, _SAMPLE_SECONDS
+        while not self._running.acquire(timeout=wait):
+            wait = min(2 * wait, self._longest_wait)
             self.trace.add(self.seconds(), max(0, held := self.held()))
             if held > (2 * after_trim + max(self._trim_before, 1.1 * after_trim)) / 3:
                 self.pool.trim()

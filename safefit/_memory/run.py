@@ -27,6 +27,7 @@ class Run:
         tidy: Drops the references that the work left behind. Called first in the release.
         accelerators: Called in the release, for the accelerators other than `pool` that the work may have used.
         progress: The call's `progress` argument.
+        steady: As for `Meter`.
     """
 
     report: Report
@@ -40,7 +41,9 @@ class Run:
         tidy: Callable[[], None] | None = None,
         accelerators: Callable[[], Sequence[Pool]] = list,
         progress: bool | str = False,
+        steady: bool = False,
     ) -> None:
+        self._steady = steady
         self.pool = pool
         self.budget = None if limit is None else limit.resolve(pool.free())
         self.strategy = ""
@@ -96,7 +99,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._already_handling = sys.exception()
-        self._meter = Meter(self.pool, self.budget if self.pool is HOST else None)
+        self._meter = Meter(self.pool, self.budget if self.pool is HOST else None, self._steady)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
