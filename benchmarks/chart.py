@@ -10,7 +10,7 @@ _JOBS = {
     "Loss and gradient, n = 4,000, d = 10": "Exact GP step, 4,000 rows",
     "diamonds, Gaussian": "DataLoader GP, 50,000 rows",
     "Mean and variance at 20,000 points": "GP prediction, 20,000 points",
-    "30,000 × 150 at depth 13, 2 rounds": "XGBoost at depth 13",
+    "30,000 × 150 at depth 13, 2 rounds": "XGBoost, 2 trees of depth 13",
 }
 _SIDES = {"upstream": "#aaaaaa", "safefit": "#1f6fb2"}
 

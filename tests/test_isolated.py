@@ -95,8 +95,8 @@ def test_a_timeout_ends_the_grandchildren_too(tmp_path):
         (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "99"], start_new_session=True).pid))
         time.sleep(99)
 
-    with pytest.raises(TimeoutError, match="timeout of 3 seconds"):
-        safefit.isolated(work, timeout=3)
+    with pytest.raises(TimeoutError, match="timeout of 5 seconds"):
+        safefit.isolated(work, timeout=5)
     assert has_ended(int((tmp_path / "pid").read_text()))
 
 

@@ -18,7 +18,6 @@ LEFT_THE_GPU = (
     "The fit did not have memory enough on the GPU, so it was done on the CPU. The trees may differ a little."
 )
 _SURVEY_CHUNK = 8 * MIB
-_MOST_WORKERS = 256
 _STRATEGIES = {"whole": "in memory", "chunks": "in memory, built from chunks", "pages": "paged to disk"}
 
 
@@ -28,7 +27,7 @@ class Planner:
     def __init__(self, estimator: Any, data: Data, limit: Limit, on_gpu: bool | None = None) -> None:
         self._data, self._missing, self._limit = data, estimator.missing, limit
         self._free = HOST.free()
-        self.budget = limit.resolve(self._free)
+        self.budget = limit.resolve(self._free if limit.given else fair_share(self._free))
         self.asked_for_gpu = names_accelerator(estimator.device)
         on_gpu = self.asked_for_gpu if on_gpu is None else on_gpu
         self.shapes: list[Shape] = []
@@ -91,8 +90,6 @@ class Planner:
         route = Route("chunks" if self._data.streamed else "whole", None, self.route.chunk_bytes, self.route.on_gpu)
         building, growing = working_bytes(self.shapes, trees, route)
         self.choice = Choice(route, max(building, growing + trees.model_bytes(2 * trees.leaves(rows), trees.rounds)))
-        if not self._limit.given and self.choice.estimate * _MOST_WORKERS > self.budget:
-            self.budget = self._limit.resolve(fair_share(self._free))
         return self.choice.estimate <= self.budget and trees.histograms(rows) <= LEAST_USEFUL_CACHE
 
     def _first_choice(self, on_gpu: bool) -> Choice:

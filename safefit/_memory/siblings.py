@@ -1,9 +1,12 @@
 """Workers of joblib, multiprocessing or Dask all see the same free memory, and must not each plan to take it."""
 
 import contextlib
+import functools
 import multiprocessing
+import os
 import sys
 import threading
+import time
 from typing import Any
 
 import psutil
@@ -30,14 +33,23 @@ def _other_workers() -> list[int]:
     """The resident memory of each."""
     if multiprocessing.current_process().name == "MainProcess":
         return []
-    sizes, this = [], psutil.Process()
+    sizes = []
+    for process in _siblings(os.getpid(), int(time.monotonic())):
+        with contextlib.suppress(psutil.Error):
+            sizes.append(process.memory_info().rss)
+    return sizes
+
+
+@functools.lru_cache(maxsize=1)  # Listing the processes takes milliseconds, which a small fit would notice.
+def _siblings(pid: int, second: int) -> list[psutil.Process]:
+    found, this = [], psutil.Process(pid)
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(this.ppid()).children():
             with contextlib.suppress(psutil.Error):
                 is_helper = "resource_tracker" in " ".join(process.cmdline())
                 if process != this and process.exe() == this.exe() and not is_helper:
-                    sizes.append(process.memory_info().rss)
-    return sizes
+                    found.append(process)
+    return found
 
 
 def _pool_threads() -> int:
