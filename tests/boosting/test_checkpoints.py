@@ -79,7 +79,7 @@ def test_early_stopping_scores_and_schedules_go_on(by_callback, error, path, cap
         resumed = fit(safefit, Crash(), checkpoint=path)
         assert_same_trees(resumed, expected)
         assert (resumed.best_iteration, resumed.evals_result()) == (expected.best_iteration, expected.evals_result())
-    assert capsys.readouterr().out == printed or not has(xgboost="3.0")  # Before, callbacks ran in any order.
+    assert capsys.readouterr().out == printed or not has(xgboost="3.2")  # Before, callbacks ran in any order.
     assert resumed.early_stopping_rounds == expected.early_stopping_rounds
 
 

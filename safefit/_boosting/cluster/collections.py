@@ -32,7 +32,8 @@ def sets_in(arguments: dict[str, Any], ranking: bool) -> tuple[list[Rows], list[
 
 def mapped(estimator: Any, method: str, X: Any, options: dict[str, Any]) -> Any:
     """A lazy array of what the estimator's `method` gives for each part of X."""
-    rows = _lined_up({"data": X, "base_margin": options.pop("base_margin", None)}, categories=False)
+    recodes = hasattr(estimator.get_booster(), "get_categories")  # Before 3.1, XGBoost trusts each part's codes.
+    rows = _lined_up({"data": X, "base_margin": options.pop("base_margin", None)}, categories=not recodes)
     X, margin = rows["data"], rows["base_margin"]
     unchecked = {} if method == "apply" else {"validate_features": False}
     example = getattr(estimator, method)(np.zeros((1, estimator.n_features_in_), np.float32), **options | unchecked)
