@@ -110,8 +110,12 @@ class Checkpoint:
                 raise OSError(errno.EISDIR if self.path.is_dir() else errno.EINVAL, "it is not a regular file")
             if self.path.exists() and not os.access(self.path, os.W_OK):
                 raise OSError(errno.EACCES, "it is read-only")
-            self._partial_path().write_bytes(b"?")
-            # These are the probe, and whatever a fit left behind when it was killed during a write.
+            probe = self._partial_path()
+            try:
+                probe.write_bytes(b"?")
+            finally:  # On a full disk the file is created, and only the write fails.
+                probe.unlink(missing_ok=True)
+            # A fit leaves one of these behind when it is killed during a write.
             for partial in self.path.parent.glob(f".{glob.escape(self.path.name)}.{'?' * 2 * _TAG_BYTES}.partial"):
                 partial.unlink(missing_ok=True)
         except OSError as error:

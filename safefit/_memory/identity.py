@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from safefit._memory.signature import signature_of as signature_of
+
 # For "model" and for "data", JSON values by label. Numbers that may differ by rounding are {"near", "within"}.
 Identity = dict[str, dict[str, Any]]
 
