@@ -19,6 +19,7 @@ from safefit._gp.stepping import Stepping
 from safefit._gp.team import RankStopped
 from safefit._gp.turns import own_turn
 from safefit._gp.variational.closed_form import ClosedFormFit
+from safefit._gp.variational.guidance import guided_by_data
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._gp.variational.sparse import as_sparse_gp
 from safefit._tensors.minimize import Bounds, Callback
@@ -180,7 +181,8 @@ class Routine:
         self.closure.when_worth_keeping = bool  # It saves between its steps.
         stepping = Stepping(self._job, self._mll, self.closure, getattr(self.objective, "batches", None))
         try:
-            return stepping.run(**settings)
+            with guided_by_data(self.objective, self._job.keeper, self._job.name_of(self._mll), settings):
+                return stepping.run(**settings)
         finally:
             self._name = stepping.name
             self._steps_before -= stepping.taken_before

@@ -16,15 +16,15 @@ from safefit._gp.keeper import Keeper
 from safefit._gp.lbfgs import scaled_minimize
 from safefit._gp.models import bounds_of, trainable
 from safefit._gp.variational.collapsed import Data, Optimum, backward_bound, best_q, prior_loss
+from safefit._gp.variational.diagnosis import warn_if_constant
 from safefit._gp.variational.noise import with_stored_noise
 from safefit._gp.variational.objective import VariationalObjective
-from safefit._gp.variational.sampling import fair_sample, regrouped
+from safefit._gp.variational.sampling import fair_sample, regrouped, sample_size
 from safefit._gp.variational.schedule import Schedule, Work, stage_sizes
 from safefit._gp.variational.sparse import SparseGP
-from safefit._memory.sizes import MIB
 from safefit._tensors.results import OptimizationStatus
 
-_LARGEST_SAMPLE, _LARGEST_SAMPLE_BYTES = 65_536, 64 * MIB
+_LARGEST_SAMPLE = 65_536
 _CHUNK_ENTRIES = 2**19
 # Of more inducing points than this, the first stage uses a part. It then knows whether the rest are worth moving.
 _MOST_INDUCING_AT_FIRST = 512
@@ -42,7 +42,9 @@ class ClosedFormFit:
         self._points = gp.strategy.inducing_points
         self._inducing = self._used = self._points.size(-2)
         self._slack = math.inf
-        self._sample, self._total = fair_sample(self._epoch, self._sample_size, self._team)
+        self._sample, self._total = fair_sample(
+            self._epoch, lambda b: sample_size(objective, b, _LARGEST_SAMPLE), self._team
+        )
         objective.share_start()
         self._spread = float(self._sample.targets.double().std().nan_to_num(1.0)) or 1.0
 
@@ -60,6 +62,7 @@ class ClosedFormFit:
             raise
         if not math.isfinite(self._run.loss or 0):
             raise NanError("The loss is not finite.")
+        warn_if_constant(self._objective, self._sample)
         searched = f"more steps on {most_rows:,} rows would not pay" if most_rows else "nothing else is to be fitted"
         return OptimizationStatus.SUCCESS, f"q(u) is optimal for all {self._total:,} rows, and {searched}"
 
@@ -197,10 +200,3 @@ class ClosedFormFit:
             yield with_stored_noise(batch, mll.likelihood)
             if (rows := rows + batch.rows) >= max(most, _LARGEST_SAMPLE):
                 return
-
-    def _sample_size(self, batch: Batch) -> int:
-        """While it is drawn, the sample is held about four times over."""
-        objective = self._objective
-        spare = objective.budget - objective.footprint.bytes_for(min(objective.most_rows // 2, 8192))
-        row = 16 + sum(tensor.nbytes for tensor in batch.tensors()) // batch.rows
-        return max(256, min(_LARGEST_SAMPLE, min(_LARGEST_SAMPLE_BYTES, spare // 4) // row))

@@ -9,9 +9,19 @@ from torch import Tensor
 
 from safefit._gp.batches import Batch
 from safefit._gp.team import Team
+from safefit._gp.variational.objective import VariationalObjective
+from safefit._memory.sizes import MIB
 
 _MOST_COPIES = 8
 _NO_KEY = 2**62
+_LARGEST_SAMPLE_BYTES = 64 * MIB
+
+
+def sample_size(objective: VariationalObjective, batch: Batch, wanted: int) -> int:
+    """How many rows like those of `batch` fit beside the fit. While it is drawn, a sample is held four times over."""
+    spare = objective.budget - objective.footprint.bytes_for(min(objective.most_rows // 2, 8192))
+    row = 16 + sum(tensor.nbytes for tensor in batch.tensors()) // batch.rows
+    return max(256, min(wanted, min(_LARGEST_SAMPLE_BYTES, spare // 4) // row))
 
 
 def regrouped(batches: Iterable[Batch], rows: Callable[[], int]) -> Iterator[Batch]:
