@@ -12,9 +12,9 @@ MemoryLimit = int | float | str | None
 _UNITS = {"b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))  # Docker and Slurm read "4G" as 4 GiB.
 }
-_AMOUNT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*")
+_AMOUNT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+|%)\s*")
 # The rest is left for the allocator's slack and for whatever else runs on the machine.
 _DEFAULT_SHARE = 0.8
 
@@ -39,6 +39,8 @@ def parse_limit(value: object) -> Limit:
         match = _AMOUNT.fullmatch(value.lower())
         if match and match[2] in _UNITS and (size := int(float(match[1]) * _UNITS[match[2]])) > 0:
             return Limit(size)
+        if match and match[2] == "%" and 0 < float(match[1]) <= 100:
+            return Limit(share=float(match[1]) / 100)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         number = float(value)
         if 0 < number <= 1 and not isinstance(value, numbers.Integral):
@@ -48,7 +50,7 @@ def parse_limit(value: object) -> Limit:
             return Limit(int(number))
     raise ValueError(
         f"memory_limit={value!r} is not an amount of memory. Give a positive number of bytes, a string such as "
-        "'512MiB' or '4 GB', a float in (0, 1] as a share of what is free, or None."
+        "'512MiB', '4G' or '4 GB', a share of what is free such as '50%' or 0.5, or None."
     )
 
 

@@ -13,6 +13,13 @@ from tests.support.tools import python
         ("512MiB", 512 * MIB),
         ("4 GB", 4 * 10**9),
         (" 1.5gib ", 1.5 * GIB),
+        ("4G", 4 * GIB),
+        ("512m", 512 * MIB),
+        ("512Mi", 512 * MIB),
+        ("64k", 64 * 1024),
+        ("512MB", 512 * 10**6),
+        ("50%", 4 * GIB),
+        ("12.5 %", GIB),
         (12345, 12345),
         (2e9, 2 * 10**9),
         (0.25, 2 * GIB),
@@ -25,7 +32,9 @@ def test_what_a_limit_allows_when_8_gib_is_free(value, allowed):
     assert parse_limit(value).resolve(8 * GIB) == allowed
 
 
-@pytest.mark.parametrize("value", ["lots", "", "512", "-1GB", "0MB", 0, -5, 0.0, 1.5, float("nan"), True, [1]])
+@pytest.mark.parametrize(
+    "value", ["lots", "", "512", "-1GB", "0MB", "0%", "101%", "4i", 0, -5, 0.0, 1.5, float("nan"), True, [1]]
+)
 def test_a_malformed_limit_is_refused(value):
     with pytest.raises(ValueError, match="512MiB"):
         parse_limit(value)
