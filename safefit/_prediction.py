@@ -23,7 +23,7 @@ def predict(
     The factorisation of an exact GP is kept for the next call, until `release` or a change of parameters or data.
 
     Args:
-        model: A BoTorch or GPyTorch model, its MLL, or an XGBoost estimator.
+        model: A BoTorch or GPyTorch model, its MLL, a module that wraps a GP, or an XGBoost estimator.
         X: A tensor on any device, an array, a memmap or a DataFrame. A tuple, for a GP with several inputs.
         observation_noise: Whether to add the likelihood's noise.
         variance: Pass False to skip the variance.
@@ -41,7 +41,8 @@ def predict(
         from safefit._boosting.predict import predict_in_chunks
 
         return predict_in_chunks(model, X, limit, progress)
-    if isinstance(model, loaded_classes("gpytorch.Module", "botorch.models.model.Model")):
+    gps = loaded_classes("gpytorch.Module", "botorch.models.model.Model")
+    if isinstance(model, loaded_classes("torch.nn.Module")) and any(isinstance(part, gps) for part in model.modules()):
         from safefit._gp.prediction.predict import predict_gp
 
         return predict_gp(model, X, observation_noise, variance, limit, progress)

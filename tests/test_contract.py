@@ -18,8 +18,10 @@ from tests.support.tools import ROOT
 SAVING = "checkpoint=None, checkpoint_every=None"
 SIGNATURES = {
     "fit_gpytorch_mll": "(mll, closure=None, optimizer=None, closure_kwargs=None, optimizer_kwargs=None, *, "
-    f"data_loader=None, memory_limit=None, to_cpu=True, progress='auto', {SAVING}, process_group=None, **kwargs)",
-    "train_steps": f"(mll, optimizer, steps, data_loader=None, memory_limit=None, *, {SAVING}, process_group=None)",
+    f"data_loader=None, memory_limit=None, to_cpu=True, progress='auto', {SAVING}, process_group=None, "
+    "model=None, **kwargs)",
+    "train_steps": f"(mll, optimizer, steps, data_loader=None, memory_limit=None, *, {SAVING}, "
+    "process_group=None, model=None)",
     "torch_minimize": "(closure, parameters, bounds=None, callback=None, optimizer=<class 'torch.optim.adam.Adam'>, "
     "scheduler=None, step_limit=None, timeout_sec=None, stopping_criterion=None)",
     "predict": "(model, X, observation_noise=False, variance=True, memory_limit=None, *, progress='auto')",

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from safefit._gp.models import is_botorch
+from safefit._gp.models import is_botorch, is_variational, parts_of
 from safefit._gp.own_routines import own_fit
 from safefit._memory.errors import warn
 
@@ -26,6 +26,7 @@ _OWN = (
     "checkpoint",
     "checkpoint_every",
     "process_group",
+    "model",
 )
 _RETRY = ("max_attempts", "pick_best_of_all_attempts", "warning_handler", "caught_exception_types")
 _FULL_BATCH_LIMIT = "full_batch_limit"
@@ -82,7 +83,7 @@ def check_request(mll: Any, request: Request) -> None:
             "optimizer= takes a whole fitting routine, such as BoTorch's fit_gpytorch_mll_torch. A torch optimiser "
             "goes in optimizer_kwargs={'optimizer': ...}, or to safefit.train_steps."
         )
-    if request.closure is not None and request.data_loader is not None:
+    if request.closure is not None and request.data_loader is not None and any(map(is_variational, parts_of(mll))):
         errors = sys.modules.get("botorch.exceptions.errors")
         raise (errors.UnsupportedError if errors else ValueError)(
             "Only one of `data_loader` or `closure` may be passed."

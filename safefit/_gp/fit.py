@@ -1,6 +1,7 @@
 """The drop-in for `botorch.fit.fit_gpytorch_mll`."""
 
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -8,17 +9,18 @@ import torch
 from safefit._gp.arguments import Request, check_request
 from safefit._gp.job import Job, team_for
 from safefit._gp.keeper import Keeper
-from safefit._gp.models import is_botorch, trainable
+from safefit._gp.models import is_botorch, parameters_of, trainable
 from safefit._gp.own_routines import own_fit
+from safefit._gp.questions import Question, changes_between, changes_by_name, question_of, summary_of
 from safefit._gp.retries import fit_with_retries
 from safefit._gp.routines import Routine
 from safefit._gp.turns import process_settings_kept
 from safefit._memory.backoff import as_budget_error
 from safefit._memory.checkpoint import CheckpointPath
 from safefit._memory.errors import warn
-from safefit._memory.identity import described
 from safefit._memory.sizes import MemoryLimit
 from safefit._memory.tracebacks import unpinning
+from safefit._tensors.descent import clamp_
 from safefit._tensors.moving import cpu_copy
 from safefit._tensors.solves import chunked_solves
 
@@ -41,6 +43,7 @@ def fit_gpytorch_mll(
     checkpoint: CheckpointPath = None,
     checkpoint_every: int | None = None,
     process_group: Any = None,
+    model: torch.nn.Module | None = None,
     **kwargs: Any,
 ) -> Mll:
     """Fit a BoTorch or plain GPyTorch model in place, and release the memory that it took.
@@ -63,20 +66,22 @@ def fit_gpytorch_mll(
         optimizer_kwargs: Passed to the routine.
         data_loader: Batches of (X, y) for a variational GP. They may stay on the host.
         memory_limit: Extra working memory that the fit may take on the model's device: bytes, a string such as
-            "512MiB", or a float in (0, 1] as a share of what is free. None is a safe share of what is free.
+            "512MiB" or "4G", or a share of what is free such as "50%" or 0.5. None is a safe share of what is free.
         to_cpu: Pass False to get `mll` itself back from an accelerator.
         progress: Whether to show a progress bar. "auto" shows it in terminals and notebooks, for long fits.
         checkpoint: A file to save the progress in. The same call resumes from it.
         checkpoint_every: Steps between saves. None saves by time, at about 1% of it.
         process_group: A torch.distributed group, all of whose ranks make this call. For a variational GP each passes
             its own shard, and for an exact one each holds all the data.
+        model: A module that wraps a variational `mll.model`. It is called on the batches and trained with the GP, and
+            stays with the MLL for `predict`. BoTorch's own wrapper lends its transforms, and is usually found unasked.
         **kwargs: BoTorch's retry options, or the arguments of the model's `custom_fit`.
 
     Returns:
         `mll` in evaluation mode; or, from an accelerator, an independent CPU copy of it.
     """
     with (team := team_for(mll, process_group)).failing_together():
-        job = Job(mll, data_loader, memory_limit, progress, team)
+        job = Job(mll, data_loader, memory_limit, progress, team, model)
         request = Request(closure, optimizer, closure_kwargs, optimizer_kwargs, data_loader, kwargs)
         check_request(mll, request)
         _require_own_loop(mll, request, checkpoint is not None, job.is_shared)
@@ -87,7 +92,12 @@ def fit_gpytorch_mll(
         with job.run as run, as_budget_error(run.pool), chunked_solves(job.accelerated), torch.enable_grad():
             job.keeper.resume()
             job.prepare()
-            fitted = _fit(job, mll, request)
+            question = question_of(request, job.modules) if job.keeper.is_on else {}
+            try:
+                fitted = _fit(job, mll, request, question)
+            finally:
+                for network in job.networks if not mll.training else ():
+                    network.eval()
             team.meet()
     if run.status == "failed":
         warn(f"The fit stopped early: {run.stop_reason}. Check the data's scale and the step size.", RuntimeWarning)
@@ -104,35 +114,50 @@ def _require_own_loop(mll: Any, request: Request, saves: bool, is_shared: bool) 
         raise ValueError("safefit cannot share out a closure of yours. Leave out closure or process_group.")
 
 
-def _fit(job: Job, mll: Any, request: Request) -> Any:
+def _fit(job: Job, mll: Any, request: Request, question: Question) -> Any:
     if (routine := own_fit(mll)) is not None:
         job.run.strategy = f"{type(mll.model).__name__}.custom_fit"
         return _fit_by(routine, request)
     if hasattr(mll, "mlls") and (is_botorch(mll.model) or job.loader is not None or _are_independent(mll, request)):
         failure = None
         for part in mll.mlls:
-            _fit(job, part, request)
+            _fit(job, part, request, question)
             failure = job.run.stop_reason if job.run.status == "failed" else failure
         if failure is not None:
             job.run.end("failed", failure)
         return mll if any(part.training for part in mll.mlls) else mll.eval()
-    if not trainable(mll):
+    if not trainable(mll, *job.networks) and not (request.optimizer or request.optimizer_kwargs or request.closure):
         job.run.end("finished", "no parameter requires a gradient")
         return mll.eval()
 
-    return _fit_unless_saved(job, mll, request)
+    return _fit_unless_saved(job, mll, request, question)
 
 
-def _fit_unless_saved(job: Job, mll: Any, request: Request) -> Any:
-    """With other settings, such as a higher step limit, a fit that has ended goes on from there."""
-    run, name = job.run, f"outcome of {job.name_of(mll)}"
-    optimizer, settings = request.optimizer_and_settings()
-    asked = repr(described([optimizer, {name: value for name, value in settings.items() if name != "callback"}]))
-    if (saved := job.keeper.recall(name)) is not None and saved.get("asked") == asked:
+def _fit_unless_saved(job: Job, mll: Any, request: Request, question: Question) -> Any:
+    """Return a finished fit from the checkpoint if this is the same question. With any other, go on from there."""
+    run, name, asked = job.run, f"outcome of {job.name_of(mll)}", summary_of(request)
+    if job.keeper.is_on and request.closure is None:
+        question = question | {"is an estimate": str(job.objective(mll).noisy)}
+    saved = job.keeper.recall(name) or {}
+    # Ranks may have callbacks of their own, and must agree on whether to go on.
+    job.changes = job.team.broadcast(changes_between(saved.get("question", question), question, "asked" in saved))
+    if saved.get("asked") == asked and not job.changes:
         run.strategy = saved["strategy"]
         run.end(saved["status"], saved["reason"])
         return mll.eval()
-    outcome: dict[str, Any] = {}
+    if "asked" in saved and "question" not in saved:
+        job.changes = changes_by_name(saved["asked"], asked)
+    if job.changes:
+        job.keeper.forget(f"stages of {job.name_of(mll)}")
+    _, settings = request.optimizer_and_settings()
+    if run.resumed_at is not None and isinstance(bounds := settings.get("bounds"), Mapping):
+        named = parameters_of(mll, *job.networks) | (settings.get("parameters") or {})
+        clamp_((named[label], *pair) for label, pair in bounds.items() if label in named)
+    if job.networks and settings.get("parameters") is None:
+        request = dataclasses.replace(
+            request, optimizer_kwargs=(request.optimizer_kwargs or {}) | {"parameters": trainable(mll, *job.networks)}
+        )
+    outcome: dict[str, Any] = {"question": question}
     job.keeper.track(name, outcome.copy)
     fitted = fit_with_retries(job, mll, Routine(job, mll, request), request)
     if run.status == "finished" or (run.status == "stopped" and settings.get("timeout_sec") is None):

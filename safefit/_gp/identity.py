@@ -1,7 +1,7 @@
 """What makes a GP the same model on the same data, whatever its parameters are now."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from gpytorch.means import Mean
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.priors import Prior
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
-from safefit._gp.models import stored_noise, training_tensors
+from safefit._gp.models import parameters_of, stored_noise, training_tensors
 from safefit._gp.reading import held_tensors
+from safefit._gp.wrappers import is_botorch_wrapper
 from safefit._memory.identity import Identity, described
 
 _CONFIGURED = (Kernel, Mean, Likelihood, MarginalLogLikelihood, Prior)
@@ -24,18 +25,25 @@ _CHUNK = 2**15
 _ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-11}
 
 
-def identity_of(mll: Any, owner: Any, loader: Iterable[Any] | None) -> Identity:
+def identity_of(mll: Any, owners: Sequence[Module], loader: Iterable[Any] | None) -> Identity:
+    networks = [owner for owner in owners if not is_botorch_wrapper(owner)]
+    modules = [*mll.named_modules(), *(item for network in networks for item in network.named_modules(prefix="owner"))]
     model: dict[str, Any] = {
-        "modules": [f"{name or 'mll'} is {type(module).__name__}" for name, module in mll.named_modules()],
+        "modules": [f"{name or 'mll'} is {type(module).__name__}" for name, module in modules],
         "parameters": [
             f"{name} of shape {list(p.shape)}{'' if p.requires_grad else ', frozen'}"
-            for name, p in mll.named_parameters()
+            for name, p in parameters_of(mll, *networks).items()
         ],
     }
     data: dict[str, Any] = {"uses a loader": loader is not None}
-    transforms = [] if owner is None else [item for item in owner.named_modules() if "_transform" in item[0]]
+    transforms = [
+        (f"{index or ''}{name}", module)
+        for index, owner in enumerate(filter(is_botorch_wrapper, owners))
+        for name, module in owner.named_modules()
+        if "_transform" in name
+    ]
     model["transforms"] = [f"{name} is {type(module).__name__}" for name, module in transforms]
-    for name, module in [*mll.named_modules(), *transforms]:
+    for name, module in [*modules, *transforms]:
         model |= {f"{name}.{key}".lstrip("."): described(value) for key, value in _settings_of(module).items()}
         model |= {f"{name}.{key}": fingerprint(tensor) for key, tensor in _given_to(module).items()}
         if loader is None:
@@ -46,10 +54,14 @@ def identity_of(mll: Any, owner: Any, loader: Iterable[Any] | None) -> Identity:
     return {"model": model, "data": data}
 
 
-def statistics_of(owner: Any) -> dict[str, Any]:
-    """What the transforms of a variational GP's wrapper have learned."""
-    buffers = () if owner is None else owner.named_buffers()
-    return {name: fingerprint(tensor) for name, tensor in buffers if name.startswith(("input_", "outcome_"))}
+def statistics_of(wrappers: Iterable[Module | None]) -> dict[str, Any]:
+    """What the transforms of variational GPs' wrappers have learned."""
+    return {
+        f"{index or ''}{name}": fingerprint(tensor)
+        for index, wrapper in enumerate(filter(None, wrappers))
+        for name, tensor in wrapper.named_buffers()
+        if name.startswith(("input_", "outcome_"))
+    }
 
 
 def fingerprint(*tensors: Tensor) -> dict[str, Any]:

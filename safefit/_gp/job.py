@@ -15,7 +15,7 @@ from safefit._gp.models import (
     device_of,
     dtype_of,
     is_variational,
-    owner_of,
+    parts_of,
     require_mll,
     training_tensors,
     whole_of,
@@ -26,6 +26,7 @@ from safefit._gp.shapes import squeeze_stored_targets
 from safefit._gp.team import ALONE, Team
 from safefit._gp.turns import own_turn
 from safefit._gp.variational.objective import VariationalObjective
+from safefit._gp.wrappers import is_botorch_wrapper, keep_wrapper, wrapper_for_fit, wraps
 from safefit._memory.errors import warn
 from safefit._memory.graph import rewrite
 from safefit._memory.identity import difference
@@ -49,21 +50,31 @@ class Job:
         memory_limit: MemoryLimit,
         progress: bool | str = False,
         team: Team = ALONE,
+        model: torch.nn.Module | None = None,
     ) -> None:
         require_mll(mll)
         self.mll, self.team, self.is_shared = mll, team, team.size > 1
         self.loader = _usable_loader(mll, data_loader)
         self.device = device_of(mll)
-        self.owner = None if self.loader is None else owner_of(mll)
+        self.wrappers = _wrappers_of(mll, model)
+        self._was_given_model = model is not None
+        # These are called on the batches, and trained. BoTorch's only lend their transforms.
+        self.networks = [each for each in self.wrappers.values() if each is not None and not is_botorch_wrapper(each)]
+        self.changes: frozenset[str] = frozenset()  # How the fit in hand differs from the saved one.
         self._objectives: dict[int, Objective] = {}
-        models, limit = [mll, mll.model, *getattr(mll.model, "models", ())], parse_limit(memory_limit)
+        models, limit = [mll, mll.model, *getattr(mll.model, "models", ()), *self.networks], parse_limit(memory_limit)
         self.run = Run(pool_of(self.device), limit, models=models, tidy=self._tidy, progress=team.leads and progress)
         if self.is_shared:
             self._agree_with_the_other_ranks(limit)
 
     @property
     def modules(self) -> torch.nn.Module:
-        return whole_of(self.mll, self.owner)
+        return whole_of(self.mll, *self.owners)
+
+    @property
+    def owners(self) -> list[torch.nn.Module]:
+        """The wrappers that the fit goes through. Data that a model holds has been through BoTorch's already."""
+        return self.networks if self.loader is None else [each for each in self.wrappers.values() if each is not None]
 
     @property
     def accelerated(self) -> bool:
@@ -71,8 +82,20 @@ class Job:
 
     def prepare(self) -> None:
         """Put the model in training mode, drop its caches, and cut off any graph that its data came with."""
+        for part, wrapper in self.wrappers.items():
+            if wrapper is not None or self.loader is not None or self._was_given_model:
+                keep_wrapper(part, wrapper)
+        for model in _exact_models_of(self.mll):
+            squeeze_stored_targets(model)
         self.mll.train()
+        self.ensure_training()
         rewrite(self.mll, [Release()])
+
+    def ensure_training(self) -> None:
+        """Undo an `eval()`. A layer that the user has left in evaluation mode by itself stays so."""
+        for module in (self.mll, *self.networks):
+            if not all(each.training for each in (module, self.mll.model, self.mll.likelihood)):
+                module.train()
 
     def share_state(self, source: int = 0) -> None:
         """Give every rank the parameters and buffers of one."""
@@ -84,16 +107,23 @@ class Job:
 
     def batches(self) -> dict[str, Batches]:
         """What reads the loader, for each part of the MLL."""
-        objectives = [] if self.loader is None else map(self.objective, getattr(self.mll, "mlls", [self.mll]))
+        objectives = [] if self.loader is None else map(self.objective, parts_of(self.mll))
         return {self.name_of(each.mll): found for each in objectives if (found := getattr(each, "batches", None))}
 
     @own_turn()
     def plan(self) -> Plan:
         """Check the data and choose the engines, before anything is allocated or changed."""
         if self.loader is None:
-            for part in getattr(self.mll, "mlls", [self.mll]):
+            for part in parts_of(self.mll):
                 _check_stored_data(part)
-        return self.objective(self.mll).plan()
+        targets = {model: model.train_targets for model in _exact_models_of(self.mll)}
+        try:
+            for model in targets:
+                squeeze_stored_targets(model)
+            return self.objective(self.mll).plan()
+        finally:
+            for model, given in targets.items():
+                model.train_targets = given
 
     def objective(self, mll: Any) -> Objective:
         """The objective of `mll`, which is the job's own or one of its parts."""
@@ -107,7 +137,7 @@ class Job:
         if hasattr(mll, "mlls"):
             return MeanOfParts(mll, self.run, self.team, [self.objective(part) for part in mll.mlls])
         if is_variational(mll):
-            return VariationalObjective(mll, self.run, self.team, self.loader, self.owner)
+            return VariationalObjective(mll, self.run, self.team, self.loader, self.wrappers[mll])
         return (ExactObjective if training_tensors(mll.model) else UpstreamObjective)(mll, self.run, self.team)
 
     def can_widen(self, mll: Any) -> bool:
@@ -123,17 +153,17 @@ class Job:
 
     @own_turn()
     def convert(self, mll: Any, source: torch.dtype, target: torch.dtype, *companions: object) -> None:
-        cast([mll, self.owner, *companions], source, target)
-        for part in getattr(mll, "mlls", [mll]):
+        cast([mll, *(self.wrappers[part] for part in parts_of(mll)), *companions], source, target)
+        for part in parts_of(mll):
             self.objective(part).follow_model()
 
     def _agree_with_the_other_ranks(self, limit: Limit) -> None:
         """Equal budgets lead to the same engine, and to the same tiles."""
-        identity = identity_of(self.mll, self.owner, None)
+        identity = identity_of(self.mll, self.owners, None)
         if self.loader is None:
-            identity["held"] = statistics_of(owner_of(self.mll))
+            identity["held"] = statistics_of(self.wrappers.values())
         hosts, identities = zip(*self.team.gather((socket.gethostname(), identity)), strict=True)
-        is_sharded = all(map(is_variational, getattr(self.mll, "mlls", [self.mll])))
+        is_sharded = all(map(is_variational, parts_of(self.mll)))
         for rank, theirs in enumerate(identities):
             if found := difference(identities[0]["model"], theirs["model"]):
                 raise ValueError(f"Ranks 0 and {rank} have different models ({found}). Build the same on every rank.")
@@ -159,13 +189,33 @@ def team_for(mll: Any, process_group: Any) -> Team:
     return Team(process_group, device_of(mll) if isinstance(mll, torch.nn.Module) else None)
 
 
+def _wrappers_of(mll: Any, model: torch.nn.Module | None) -> dict[Any, torch.nn.Module | None]:
+    """Find the wrapper of each part of the MLL."""
+    if model is not None and not wraps(model, mll.model):
+        raise (ValueError if isinstance(model, torch.nn.Module) else TypeError)(
+            f"model= must be a torch Module that has mll.model among its submodules, and this {type(model).__name__} "
+            "is not. Build the MLL on the GP inside it, as in VariationalELBO(likelihood, model.gp_layer, num_data)."
+        )
+    if not hasattr(mll, "mlls"):
+        return {mll: wrapper_for_fit(mll, model)}
+    if model is not None and model is not mll.model:
+        raise ValueError("model= is for the wrapper of one GP. For a list, put the network in each member's __call__.")
+    return {part: wrapper_for_fit(part, member) for part, member in zip(mll.mlls, _members_of(mll, model), strict=True)}
+
+
+def _members_of(mll: Any, model: torch.nn.Module | None) -> list[torch.nn.Module | None]:
+    """A list's own members are the wrappers, where its MLLs were built on the GPs inside them."""
+    members = zip(mll.mlls, mll.model.models, strict=True)
+    return [member if member is not part.model or model is not None else None for part, member in members]
+
+
 def _usable_loader(mll: Any, loader: Iterable[Any] | None) -> Iterable[Any] | None:
     if loader is None or own_fit(mll):
         return None
     if has_custom_loss(mll):
         warn("data_loader is not used: this model computes its own loss, in compute_custom_loss.")
         return None
-    if not all(map(is_variational, getattr(mll, "mlls", [mll]))):
+    if not all(map(is_variational, parts_of(mll))):
         warn(
             "data_loader is not used: an exact GP is fitted on the data that it holds. To train on minibatches, use a "
             "variational GP with VariationalELBO."
@@ -185,5 +235,8 @@ def _check_stored_data(mll: Any) -> None:
     for inputs in tensors[:-1]:
         require_finite(inputs.detach(), "The model's train_inputs")
     require_finite(tensors[-1].detach(), "The model's train_targets", may_be_missing=nan_policy_is_set())
-    if isinstance(model, ExactGP):
-        squeeze_stored_targets(model)
+
+
+def _exact_models_of(mll: Any) -> list[ExactGP]:
+    models = [part.model for part in parts_of(mll) if not (has_custom_loss(part) or own_fit(part))]
+    return [model for model in models if isinstance(model, ExactGP) and len(training_tensors(model)) > 1]

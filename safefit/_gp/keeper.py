@@ -37,9 +37,11 @@ class Keeper:
         self._entries: dict[str, Entry | Callable[[], Entry]] = {}
         self._saved: Saved | None = None
         self._file: Checkpoint | None = None
+        self._progress: dict[str, Any] = {"steps": 0}
+        self._state: dict[str, Any] = {}
         if not self._is_on:
             return
-        identity = identity_of(job.mll, job.owner, job.loader)
+        identity = identity_of(job.mll, job.owners, job.loader)
         identity["model"] |= settings() | {"number of ranks": self._team.size}
         for rank, data in enumerate(self._team.gather(identity["data"])[1:], start=1):
             identity["data"] = identity["data"] | {f"{label} on rank {rank}": value for label, value in data.items()}
@@ -51,10 +53,17 @@ class Keeper:
         self._dtype = str(dtype_of(job.mll))
         if self._saved is not None and self._dtype not in (dtypes := self._saved.progress["dtypes"]):
             raise self.refusal(f"it is of another model ({dtypes[0]} against {self._dtype})")
+        if self._saved is not None:
+            self._progress, self._state = self._saved.progress, self._unpacked(self._saved.payload)
+            self._entries, self._saved = self._state["entries"], None
+
+    @property
+    def is_on(self) -> bool:
+        return self._is_on
 
     @property
     def saved_steps(self) -> int:
-        return 0 if self._saved is None else int(self._saved.progress["steps"])
+        return int(self._progress["steps"])
 
     def refusal(self, cause: str) -> ValueError:
         return ValueError(f"Cannot resume: {cause}.") if self._file is None else self._file.refusal(cause)
@@ -64,22 +73,15 @@ class Keeper:
         job, run = self._job, self._job.run
         for batches in job.batches().values():
             batches.reader.keeps_place = self._is_on
-        if self._saved is not None:
-            (progress, payload), self._saved = self._saved, None
-            try:
-                state = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
-            except Exception as error:
-                raise self.refusal("it holds something other than tensors and plain values") from error
-            del payload
+        if self._state:
+            progress, state, self._state = self._progress, self._state, {}
             own = state["ranks"][self._team.rank]
             self._return_loaders_to(own["loaders"])
             if progress["dtypes"][-1] != self._dtype:
                 job.widen(job.mll)
             self._dtype = progress["dtypes"][0]
             restore(job.modules, state["modules"])
-            job.prepare()
             restore_random_state(own["random"], job.device)
-            self._entries = state["entries"]
             run.steps = run.resumed_at = progress["steps"]
             run.loss = state["loss"]
         self._pace.start(run.steps)
@@ -88,6 +90,9 @@ class Keeper:
         """What the checkpoint held under this name, unless that has been tracked anew since."""
         entry = self._entries.get(name)
         return entry if isinstance(entry, dict) else None
+
+    def forget(self, name: str) -> None:
+        self._entries.pop(name, None)
 
     def track(self, name: str, describe: Callable[[], Entry]) -> None:
         if self._is_on:
@@ -124,11 +129,15 @@ class Keeper:
             self.save()
 
     def close(self) -> None:
-        self._entries, self._saved = {}, None
-        del (
-            self._job,
-            self._settings,
-        )  # The job holds this, and the cycle would keep a dropped model until the next collection.
+        self._entries, self._state = {}, {}
+        # The job holds this, and the cycle would keep a dropped model until the next collection.
+        del self._job, self._settings
+
+    def _unpacked(self, payload: bytes) -> dict[str, Any]:
+        try:
+            return torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise self.refusal("it holds something other than tensors and plain values") from error
 
     def _return_loaders_to(self, places: dict[str, Any]) -> None:
         job = self._job

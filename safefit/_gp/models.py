@@ -1,6 +1,5 @@
 """Questions about a GP, answered without importing BoTorch."""
 
-import sys
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from gpytorch.models import ExactGP, IndependentModelList
 from torch import Tensor
 
 from safefit._tensors.accelerator import computing_device
-from safefit._tensors.caches import instances_of
 
 
 def require_mll(mll: object) -> None:
@@ -31,26 +29,28 @@ def is_variational(mll: object) -> bool:
     return isinstance(mll, _ApproximateMarginalLogLikelihood)
 
 
-def owner_of(mll: Any) -> Any:
-    """The BoTorch model that wraps a variational `mll.model` and holds its transforms, or None.
-
-    The inner GP does not refer to its wrapper, so only the garbage collector knows it.
-    """
-    home = sys.modules.get("botorch.models.approximate_gp")
-    if home is None or not is_variational(mll):
-        return None
-    wrappers = instances_of(home.ApproximateGPyTorchModel)
-    owners = [wrapper for wrapper in wrappers if vars(wrapper).get("_modules", {}).get("model") is mll.model]
-    return max(owners, key=lambda owner: owner.likelihood is mll.likelihood, default=None)
+def parts_of(mll: Any) -> list[Any]:
+    """The MLLs that a list of models sums, or else `mll` alone."""
+    return list(getattr(mll, "mlls", [mll]))
 
 
-def whole_of(mll: Any, owner: Any) -> torch.nn.Module:
-    """One module that holds all the parameters and buffers of a fit, those of the owner's transforms included."""
-    return torch.nn.ModuleDict({"mll": mll} | ({} if owner is None else {"owner": owner}))
+def whole_of(mll: Any, *wrappers: torch.nn.Module | None) -> torch.nn.Module:
+    """One module that holds all the parameters and buffers of a fit. Checkpoints store them under its names."""
+    named = {f"owner{index or ''}": wrapper for index, wrapper in enumerate(wrappers) if wrapper is not None}
+    return torch.nn.ModuleDict({"mll": mll} | named)
 
 
-def trainable(mll: Any) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in mll.named_parameters() if parameter.requires_grad}
+def parameters_of(mll: Any, *wrappers: torch.nn.Module | None) -> dict[str, Tensor]:
+    """The MLL's parameters, and then those that only a wrapper has, under the wrapper's names for them."""
+    named: dict[str, Tensor] = dict(mll.named_parameters())
+    for wrapper in filter(None, wrappers):
+        known = set(map(id, named.values()))
+        named |= {"wrapper." * (n in named) + n: p for n, p in wrapper.named_parameters() if id(p) not in known}
+    return named
+
+
+def trainable(mll: Any, *wrappers: torch.nn.Module | None) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in parameters_of(mll, *wrappers).items() if parameter.requires_grad}
 
 
 def bounds_of(mll: Any) -> dict[str, tuple[Tensor, Tensor]]:

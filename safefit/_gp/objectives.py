@@ -43,7 +43,10 @@ class Objective:
 
     def include(self, parameters: Sequence[Tensor]) -> None:
         """Treat these as the MLL's own. The loss may depend on a module that the model does not register."""
-        self._parameters += parameters
+        known = set(map(id, self._parameters))
+        self._parameters += {
+            id(parameter): parameter for parameter in parameters if id(parameter) not in known
+        }.values()
 
     def averaged(self, loss: Tensor) -> Tensor:
         return self.team.averaged(loss, self._parameters)
@@ -114,6 +117,7 @@ class MeanOfParts(Objective):
         super().__init__(mll, run, team)
         self._parts = parts
         self._current = parts[0]
+        self.include([parameter for part in parts for parameter in part._parameters])
 
     @property
     def noisy(self) -> bool:
@@ -128,6 +132,10 @@ class MeanOfParts(Objective):
 
     def plan(self) -> Plan:
         return max((part.plan() for part in self._parts), key=lambda plan: (len(plan.fallbacks), plan.estimated_bytes))
+
+    def next_batch(self) -> None:
+        for part in self._parts:
+            part.next_batch()
 
     def shrink(self) -> None:
         self._parts[min(self.team.gather(self._parts.index(self._current)))].shrink()

@@ -27,6 +27,16 @@ def botorch_takes_custom_losses() -> bool:
     return not hasattr(sys.modules.get("botorch.optim.closures.model_closures"), "GetLossClosure")
 
 
+def fit_by_botorchs_retries(mll: Any, **arguments: Any) -> Any:
+    """Run BoTorch's loop of attempts. Its public function will not do: users assign safefit's over that name."""
+    from botorch.fit import _fit_fallback
+
+    dispatched_on = (
+        (type(mll.likelihood), type(mll.model)) if hasattr(sys.modules["botorch.fit"], "FitGPyTorchMLL") else ()
+    )
+    return _fit_fallback(mll, *dispatched_on, **arguments)
+
+
 def _registered(home: str, name: str, mll: Any, *further: type) -> Callable[..., Any] | None:
     """What the dispatcher would call for `mll`, unless that is one of its defaults."""
     if (dispatcher := getattr(sys.modules.get(home), name, None)) is None:

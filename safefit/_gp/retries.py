@@ -14,7 +14,8 @@ from torch import Tensor
 
 from safefit._gp.arguments import Request
 from safefit._gp.job import Job
-from safefit._gp.models import is_botorch
+from safefit._gp.models import is_botorch, whole_of
+from safefit._gp.own_routines import fit_by_botorchs_retries
 from safefit._gp.routines import Routine
 from safefit._gp.team import Team
 from safefit._memory.errors import warn
@@ -43,24 +44,26 @@ class _Attempts:
         self._job, self._mll, self._routine, self._request = job, mll, routine, request
         self._worth_keeping: dict[str, Tensor] = {}
         self._stalled_loss = math.inf
+        self._whole = whole_of(mll, *job.networks)
 
     def run(self, accept_stalled: bool) -> Any:
         mll = self._mll
         try:
-            if is_botorch(mll.model):
-                from botorch.fit import fit_gpytorch_mll
-
-                return fit_gpytorch_mll(mll, optimizer=self._attempt, **self._request.retry_options)
-            self._attempt_or_roll_back()
+            if not is_botorch(mll.model):
+                with _rolled_back_on_error(self._whole):
+                    self._attempt(mll)
+            else:  # BoTorch rolls the MLL back itself.
+                with _rolled_back_on_error(torch.nn.ModuleList(self._job.networks)):
+                    return fit_by_botorchs_retries(mll, optimizer=self._attempt, **self._request.retry_options)
         except KeyboardInterrupt:
-            restore(mll, self._worth_keeping)
+            restore(self._whole, self._worth_keeping)
             self._job.keeper.save_alone()
             mll.eval()
             raise
         except Exception as error:
             if not (accept_stalled and _all_attempts_failed(error) and self._worth_keeping):
                 raise
-            restore(mll, self._worth_keeping)
+            restore(self._whole, self._worth_keeping)
             self._job.run.loss = self._stalled_loss
             self._job.run.end("stopped", "the line search could not lower the loss further")
             self._job.run.fall_back(
@@ -69,14 +72,6 @@ class _Attempts:
             )
         return mll.eval()
 
-    def _attempt_or_roll_back(self) -> None:
-        before = snapshot(self._mll)
-        try:
-            self._attempt(self._mll)
-        except Exception:
-            restore(self._mll, before)
-            raise
-
     def _attempt(self, mll: Any, closure: None = None) -> Any:
         try:
             with _reasons_to_retry_shared(self._job.team):
@@ -84,11 +79,21 @@ class _Attempts:
         except KeyboardInterrupt:
             if self._routine.closure is not None:
                 self._routine.closure.return_to_best()
-            self._worth_keeping = snapshot(mll)
+            self._worth_keeping = snapshot(self._whole)
             raise
         if str(getattr(result, "message", "")).startswith("ABNORMAL") and result.fval < self._stalled_loss:
-            self._worth_keeping, self._stalled_loss = snapshot(mll), float(result.fval)
+            self._worth_keeping, self._stalled_loss = snapshot(self._whole), float(result.fval)
         return result
+
+
+@contextlib.contextmanager
+def _rolled_back_on_error(module: torch.nn.Module) -> Iterator[None]:
+    before = snapshot(module)
+    try:
+        yield
+    except Exception:
+        restore(module, before)
+        raise
 
 
 @contextlib.contextmanager

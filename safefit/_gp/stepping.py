@@ -1,5 +1,6 @@
 """One attempt at a fit by a torch optimiser."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from safefit._gp.batches import Batches
 from safefit._gp.closures import WatchedClosure
 from safefit._gp.job import Job
 from safefit._gp.models import bounds_of, is_botorch
+from safefit._gp.questions import LIMITS
 from safefit._gp.variational.plateau import Plateau
 from safefit._gp.variational.stochastic import ScaledOptimizer
 from safefit._tensors.minimize import Bounds, Callback, minimize
@@ -69,7 +71,7 @@ class Stepping:
             timeout_sec,
             stopping_criterion,
             same_batch_closure=closure.on_same_batch,
-            numbering=self._numbered,
+            numbering=functools.partial(self._numbered, step_limit),
         )
         result.step = max(result.step, self.taken_before)
         if isinstance(stopping_criterion, Plateau) and stopping_criterion.verdict:
@@ -77,19 +79,26 @@ class Stepping:
             result.status = type(result.status).SUCCESS
         return result
 
-    def _numbered(self, optimizer: Optimizer, scheduler: Any, criterion: Any) -> Iterator[int]:
+    def _numbered(self, step_limit: int | None, optimizer: Optimizer, scheduler: Any, criterion: Any) -> Iterator[int]:
         """The numbers of the steps to take. Between two of them, the state is one that a checkpoint can hold."""
         keeper, name = self._job.keeper, f"steps of {self._job.name_of(self._mll)}"
         kinds = [type(part).__name__ for part in (optimizer, scheduler, criterion)] + list(self._closure.parameters)
         state = OptimizerState(optimizer)
-        if (saved := keeper.recall(name)) is not None and saved["kinds"] == kinds:
+        saved, changes = keeper.recall(name), self._job.changes
+        is_resumable = saved is not None and (saved["kinds"][0], saved["kinds"][3:]) == (kinds[0], kinds[3:])
+        # Where the saved steps would leave none for a new question, it gets `step_limit` of its own.
+        if saved and is_resumable and not (changes and step_limit is not None and saved["taken"] >= step_limit):
             self.taken_before = saved["taken"]
-            state.restore(saved["optimizer"])
-            _restore(scheduler, saved["scheduler"])
-            _restore(
-                criterion,
-                {k: v.to(self._job.device) if isinstance(v, Tensor) else v for k, v in saved["criterion"].items()},
-            )
+            same_schedule = saved["kinds"][1] == kinds[1] and "scheduler" not in changes
+            same_rule = saved["kinds"][2] == kinds[2] and changes <= LIMITS
+            # A rate that a schedule or the default rule has lowered means nothing without that one's own state.
+            rate_stands = same_schedule and (same_rule or not isinstance(optimizer, ScaledOptimizer))
+            state.restore(saved["optimizer"], with_settings=rate_stands)
+            if same_schedule:
+                _restore(scheduler, saved["scheduler"])
+            if same_rule:
+                values = saved["criterion"].items()
+                _restore(criterion, {k: v.to(self._job.device) if isinstance(v, Tensor) else v for k, v in values})
         taken = self.taken_before
 
         def describe() -> dict[str, Any]:

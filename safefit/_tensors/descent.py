@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,18 +18,20 @@ class NotFinite(Exception):
 
 
 class Descent:
-    """Steps an optimiser inside bounds, and remembers the last parameters at which the loss was finite."""
+    """Steps optimisers inside bounds, and remembers the last parameters at which the loss was finite."""
 
     def __init__(
-        self, optimizer: Optimizer, bounds: Iterable[tuple[Tensor, Bound, Bound]] = (), scheduler: Any = None
+        self,
+        optimizer: Optimizer | Sequence[Optimizer],
+        bounds: Iterable[tuple[Tensor, Bound, Bound]] = (),
+        scheduler: Any = None,
     ) -> None:
         self.last_finite_loss = math.nan
-        self._optimizer = optimizer
+        self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         self._bounds = list(bounds)
         self._scheduler = scheduler
         self._saved: list[tuple[Tensor, Tensor]] = []
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        self._reevaluates = closure is not None and closure.default is inspect.Parameter.empty
+        self._reevaluates = list(map(_needs_closure, self._optimizers))
 
     def evaluate(self, loss_and_gradients: Callable[[], Tensor]) -> Tensor:
         """The detached loss at the current parameters."""
@@ -48,24 +50,29 @@ class Descent:
         def closure() -> Any:
             if known:
                 return known.pop()
-            self._clamp()
+            clamp_(self._bounds)
             return self._detached(loss_and_gradients)
 
         try:
-            self._optimizer.step(closure) if self._reevaluates else self._optimizer.step()
+            # The others take the gradients that are there, before a line search replaces them.
+            for reevaluates, optimizer in sorted(
+                zip(self._reevaluates, self._optimizers, strict=True), key=lambda pair: pair[0]
+            ):
+                optimizer.step(closure) if reevaluates else optimizer.step()
+                known.clear()
         except Exception:
             self._roll_back()  # Some parameters may have moved and others not.
             raise
         if not _all_finite([parameter.detach() for parameter, _ in self._saved]):
             raise self._rolled_back("a step made the parameters NaN or infinite")
-        self._clamp()
+        clamp_(self._bounds)
         if isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(self.last_finite_loss)
         elif self._scheduler is not None:
             self._scheduler.step()
 
     def _parameters(self) -> list[Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad]
+        return [parameter for parameter in held_by(self._optimizers) if parameter.requires_grad]
 
     def _detached(self, loss_and_gradients: Callable[[], Tensor]) -> Tensor:
         try:
@@ -77,14 +84,6 @@ class Descent:
         raise self._rolled_back("the covariance matrix became NaN")
 
     @torch.no_grad()
-    def _clamp(self) -> None:
-        for parameter, lower, upper in self._bounds:
-            if lower is not None:
-                parameter.clamp_(min=lower)
-            if upper is not None:
-                parameter.clamp_(max=upper)
-
-    @torch.no_grad()
     def _roll_back(self) -> None:
         for parameter, saved in self._saved:
             parameter.copy_(saved)
@@ -92,6 +91,26 @@ class Descent:
     def _rolled_back(self, cause: str) -> NotFinite:
         self._roll_back()
         return NotFinite(cause)
+
+
+def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """List the parameters of the optimisers, each once."""
+    return list({id(p): p for each in optimizers for group in each.param_groups for p in group["params"]}.values())
+
+
+@torch.no_grad()
+def clamp_(bounds: Iterable[tuple[Tensor, Bound, Bound]]) -> None:
+    """Move each parameter inside its lower and upper bound."""
+    for parameter, lower, upper in bounds:
+        if lower is not None:
+            parameter.clamp_(min=lower)
+        if upper is not None:
+            parameter.clamp_(max=upper)
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
 
 
 def _all_finite(tensors: list[Tensor]) -> bool:

@@ -1,5 +1,6 @@
 """The state of modules, optimisers and random generators, as plain values that load without running code."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -61,13 +62,21 @@ class OptimizerState:
     def saved(self) -> dict[str, Any]:
         return {"state": self._optimizer.state_dict(), "given": self._given}
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        groups = []
-        for index, own in enumerate(self._optimizer.state_dict()["param_groups"]):
-            before = saved["given"][index] if index < len(saved["given"]) else {}
-            changed = {key for key, value in self._given[index].items() if repr(before.get(key, value)) != repr(value)}
-            groups.append(own | {k: v for k, v in saved["state"]["param_groups"][index].items() if k not in changed})
-        self._optimizer.load_state_dict(saved["state"] | {"param_groups": groups})
+    def differs_from(self, saved: dict[str, Any]) -> list[str]:
+        """Name the settings that are neither those that the saved optimiser started with, nor those it ended with."""
+        at_start, at_end = map(self._changed_since, (saved["given"], saved["state"]["param_groups"]))
+        return sorted({key for first, last in zip(at_start, at_end, strict=True) for key in first & last})
+
+    def restore(self, saved: dict[str, Any], with_settings: bool = True) -> None:
+        own, groups = self._optimizer.state_dict()["param_groups"], saved["state"]["param_groups"]
+        if with_settings:
+            changes = zip(own, groups, self._changed_since(saved["given"]), strict=True)
+            own = [new | {k: v for k, v in old.items() if k not in changed} for new, old, changed in changes]
+        self._optimizer.load_state_dict(saved["state"] | {"param_groups": own})
+
+    def _changed_since(self, groups: list[dict[str, Any]]) -> list[set[str]]:
+        pairs = zip(self._given, itertools.chain(groups, itertools.repeat({})), strict=False)
+        return [{key for key, value in now.items() if repr(then.get(key, value)) != repr(value)} for now, then in pairs]
 
 
 def random_state(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:

@@ -264,3 +264,109 @@ def test_a_model_that_went_on_in_float64_resumes_there(path):
 def test_a_custom_fit_cannot_be_saved(path):
     with pytest.raises(ValueError, match="custom_fit"):
         safefit.fit_gpytorch_mll(zoo.build("custom fit")[1], checkpoint=path)
+
+
+NOISE = "likelihood.noise_covar.raw_noise"
+
+
+def pulled_to(mll, captured=0.0):
+    """A closure whose optimum has the raw noise at `captured + given`."""
+    noise = dict(mll.named_parameters())[NOISE]
+
+    def closure(given=0.0):
+        mll.zero_grad()
+        (loss := (noise - captured - given).square().sum()).backward()
+        return loss, [parameter.grad for parameter in mll.parameters()]
+
+    return closure
+
+
+def bounded(low, **settings):
+    return lambda _: {"optimizer_kwargs": {"bounds": {NOISE: (torch.tensor([low], dtype=X.dtype), None)}, **settings}}
+
+
+def pinned_at(value):
+    return lambda _: {"optimizer_kwargs": {"step_limit": 4, "callback": lambda p, _: p[NOISE].data.fill_(value)}}
+
+
+def until(loss):
+    return lambda _: {"optimizer_kwargs": {"stopping_criterion": lambda now: now < loss}}
+
+
+def raw_noise(mll):
+    return mll.likelihood.raw_noise.item()
+
+
+# Two calls, and what shows that the second was answered.
+QUESTIONS = {
+    "bounds": (bounded(-3.0), bounded(-1.0), lambda mll: raw_noise(mll) == -1),
+    "bounds, by steps": (bounded(-3.0, step_limit=4), bounded(1.0, step_limit=4), lambda mll: raw_noise(mll) == 1),
+    "stopping rule": (until(0.8), until(0.3), lambda mll: safefit.report(mll).loss < 0.3),
+    "closure": (
+        lambda mll: {"closure": pulled_to(mll, 1.0)},
+        lambda mll: {"closure": pulled_to(mll, 2.0)},
+        lambda mll: raw_noise(mll) == pytest.approx(2),
+    ),
+    "closure_kwargs": (
+        lambda mll: {"closure": pulled_to(mll), "closure_kwargs": {"given": torch.tensor(1.0)}},
+        lambda mll: {"closure": pulled_to(mll), "closure_kwargs": {"given": torch.tensor(2.0)}},
+        lambda mll: raw_noise(mll) == pytest.approx(2),
+    ),
+    "callback": (pinned_at(1.0), pinned_at(5.0), lambda mll: raw_noise(mll) > 4),
+}
+
+
+@pytest.mark.parametrize("change", QUESTIONS)
+def test_a_finished_fit_answers_only_its_own_question(change, path):
+    def fit(arguments):
+        _, mll = zoo.plain(X, Y)
+        return safefit.fit_gpytorch_mll(mll, checkpoint=path, **arguments(mll))
+
+    first, second, is_answered = QUESTIONS[change]
+    old, same, new, new_again = map(fit, (first, first, second, second))
+    assert not is_answered(old)
+    assert is_answered(new)
+    assert safefit.report(new).resumed_at == safefit.report(old).steps
+    for earlier, later in ((old, same), (new, new_again)):
+        assert_same_parameters(later, earlier, 0)
+        assert safefit.report(later).steps == safefit.report(earlier).steps
+
+
+def test_a_new_stopping_rule_keeps_its_own_settings_and_the_optimisers_state(path):
+    class Countdown:
+        def __init__(self, left):
+            self.left = left
+
+        def __call__(self, loss):
+            self.left -= 1
+            return self.left < 0
+
+    def fit(steps, **options):
+        settings = {"stopping_criterion": Countdown(steps), "optimizer": torch.optim.Adam}
+        return safefit.fit_gpytorch_mll(zoo.plain(X, Y)[1], optimizer_kwargs=settings, **options)
+
+    fit(3, checkpoint=path)
+    assert_same_parameters(fit(5, checkpoint=path), fit(8), 0)
+
+
+def test_an_attribute_of_the_users_own_module_counts(path):
+    class Stretched(torch.nn.Module):
+        def forward(self, x):
+            return self.factor * x
+
+    def lengthscale(factor):
+        (features := Stretched()).factor = factor
+        mll = safefit.fit_gpytorch_mll(zoo.plain(X, Y, features=features)[1], checkpoint=path)
+        return mll.model.covar_module.base_kernel.lengthscale.item()
+
+    assert lengthscale(1.0) == pytest.approx(lengthscale(2.0) / 2, rel=0.02)
+
+
+def test_a_loop_with_no_steps_left_refuses_another_rate(path):
+    def steps(lr):
+        _, mll = zoo.plain(X, Y)
+        return len(list(safefit.train_steps(mll, torch.optim.Adam(mll.parameters(), lr), 2, checkpoint=path)))
+
+    assert [steps(0.1), steps(0.1)] == [2, 0]
+    with pytest.raises(ValueError, match="another lr; raise steps"):
+        steps(0.01)

@@ -168,6 +168,26 @@ def test_a_column_of_targets_fits_as_a_vector_does():
     assert_same_parameters(column, safefit.fit_gpytorch_mll(zoo.plain(X, Y)[1]))
 
 
+def test_a_plan_and_a_refusal_leave_a_column_of_targets_as_it_is():
+    X, Y = zoo.data()
+    model = zoo.Exact(X, Y).double()
+    assert safefit.plan(model).estimated_bytes == safefit.plan(zoo.plain(X, Y)[0]).estimated_bytes
+    with pytest.raises(safefit.MemoryBudgetError):
+        safefit.fit_gpytorch_mll(zoo.exact_mll(model), memory_limit=1024)
+    assert model.train_targets is Y
+
+
+@pytest.mark.parametrize("name", ["single task", "list", "variational"])
+def test_it_can_be_assigned_over_upstreams_name(name, monkeypatch):
+    options = {"optimizer_kwargs": {"options": {"maxiter": 5}}}
+    expected = botorch.fit_gpytorch_mll(zoo.build(name)[1], **options)
+    for module in (botorch, botorch.fit):
+        monkeypatch.setattr(module, "fit_gpytorch_mll", safefit.fit_gpytorch_mll)
+    _, mll = zoo.build(name)
+    assert_same_parameters(botorch.fit.fit_gpytorch_mll(mll, **options), expected)
+    assert safefit.report(mll).steps > 0
+
+
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, "interrupted"), (ZeroDivisionError, "failed")])
 @pytest.mark.parametrize("name", ["single task", "two outputs", "plain"])
 def test_ctrl_c_keeps_the_progress_and_other_errors_undo_it(name, error, status):

@@ -2,6 +2,8 @@ import functools
 
 import pytest
 import torch
+from gpytorch.optim import NGD
+from gpytorch.variational import NaturalVariationalDistribution
 
 import safefit
 from tests.support import zoo
@@ -96,3 +98,77 @@ def test_bad_arguments_fail_at_the_call():
         safefit.train_steps(zoo.build("plain")[1], optimizer, 1)
     with pytest.raises(ValueError, match="memory_limit"):
         safefit.train_steps(mll, optimizer, 1, memory_limit="lots")
+
+
+def by_hand(model, mll, optimizers, batches, steps):
+    losses = []
+    for index in range(steps):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        x, y = batches[index % len(batches)]
+        outputs = model(*[x] * len(getattr(model, "models", [model])))
+        (loss := -mll(outputs, [y] * len(outputs) if isinstance(outputs, list) else y)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def a_list(X, Y):
+    mll = zoo.variational_list(zoo.plain_variational(X, Y), zoo.plain_variational(X, Y, inducing=5))
+    return mll.model, mll, [torch.optim.Adam(mll.parameters(), lr=0.1)]
+
+
+def a_network(X, Y):
+    model, mll = zoo.deep_kernel(X, Y)
+    return model, mll, [torch.optim.Adam([*model.parameters(), *mll.likelihood.parameters()], lr=0.1)]
+
+
+def two_optimizers(X, Y):
+    model, mll = zoo.plain_variational(X, Y, distribution=NaturalVariationalDistribution)
+    hyperparameters = [*model.hyperparameters(), *mll.likelihood.parameters()]
+    return model, mll, [NGD(model.variational_parameters(), len(X), lr=0.1), torch.optim.Adam(hyperparameters, lr=0.1)]
+
+
+@pytest.mark.filterwarnings("error:.*no gradient")
+@pytest.mark.parametrize("build", [a_list, a_network, two_optimizers])
+def test_it_trains_what_the_optimisers_hold_and_resumes(build, tmp_path):
+    X, Y = zoo.data()
+    batches = list(zip(X.split(8), Y[:, 0].split(8), strict=True))
+    torch.manual_seed(0)
+    expected_model, expected_mll, optimizers = build(X, Y)
+    expected = by_hand(expected_model, expected_mll, optimizers, batches, 5)
+
+    losses = []
+    for steps in (2, 5):
+        torch.manual_seed(0)
+        model, mll, optimizers = build(X, Y)
+        loop = safefit.train_steps(mll, optimizers, steps, batches, model=model, checkpoint=tmp_path / "fit")
+        losses += [step.loss for step in loop]
+    assert losses == pytest.approx(expected)
+    assert_same_parameters(model, expected_model)
+    assert_same_parameters(mll, expected_mll)
+
+
+def test_a_parameter_without_a_gradient_is_named_once():
+    X, Y = zoo.data()
+    model, mll = zoo.deep_kernel(X, Y)
+    model.gp_layer.spare, model.gp_layer.frozen = torch.nn.Parameter(X[0]), torch.nn.Parameter(X[0], False)
+    optimizer = torch.optim.Adam([{"params": mll.parameters()}, {"params": model.features.parameters()}])
+    with pytest.warns(UserWarning, match="no gradient") as caught:
+        list(safefit.train_steps(mll, optimizer, 3, [(X, Y)]))
+    (text,) = (str(warning.message) for warning in caught)
+    assert "model.spare; one of shape (2, 2) in group 1; one of shape (2,) in group 1." in text
+    assert "model=" in text
+
+
+def test_the_body_may_evaluate_a_wrapper_and_a_frozen_layer_stays_so():
+    X, Y = zoo.data()
+    model, mll = zoo.deep_kernel(X, Y, torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)))
+    model.features[0].eval()
+    for _ in safefit.train_steps(mll, torch.optim.Adam(model.parameters()), 3, [(X, Y)], model=model):
+        safefit.predict(mll, X)
+    assert [int(layer.num_batches_tracked) for layer in model.features] == [0, 3]
+    for _ in safefit.train_steps(mll, torch.optim.Adam(model.parameters()), 2, [(X, Y)]):
+        model.eval()
+    assert int(model.features[1].num_batches_tracked) == 5

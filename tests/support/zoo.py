@@ -170,3 +170,28 @@ def predict(model, device="cpu"):
     points = _last_column_as_labels(data(5, seed=1)[0]).to(device)
     output = model.posterior(points) if hasattr(model, "posterior") else model.eval()(points)
     return torch.stack([output.mean, output.variance]).detach().cpu()
+
+
+class DeepKernel(torch.nn.Module):
+    """A network before a GP layer. The MLL is built on `gp_layer` alone."""
+
+    def __init__(self, features, width=2, **options):
+        super().__init__()
+        self.features, self.gp_layer = features, Variational(torch.rand(8, width) * 2 - 1, **options)
+
+    def forward(self, x):
+        return self.gp_layer(self.features(x))
+
+
+def deep_kernel(X, Y, features=None):
+    model = DeepKernel(features or torch.nn.Sequential(torch.nn.Linear(X.size(-1), 2), torch.nn.Tanh())).to(X)
+    return model, mlls.VariationalELBO(likelihoods.GaussianLikelihood().to(X), model.gp_layer, len(X))
+
+
+def variational_list(*members):
+    """The MLL of a plain list, from pairs of a model and its MLL."""
+    for _, mll in members:
+        mll.model.likelihood = mll.likelihood
+    model = gpytorch.models.IndependentModelList(*(mll.model for _, mll in members))
+    parts = iter([mll for _, mll in members])
+    return mlls.SumMarginalLogLikelihood(model.likelihood, model, mll_cls=lambda *_: next(parts))

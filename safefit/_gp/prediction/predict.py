@@ -11,11 +11,12 @@ from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ExactGP, IndependentModelList
 from torch import Tensor
 
-from safefit._gp.models import device_of, dtype_of, owner_of, training_tensors
+from safefit._gp.models import device_of, dtype_of, training_tensors
 from safefit._gp.prediction.inputs import Inputs
 from safefit._gp.prediction.memo import Memo
 from safefit._gp.prediction.strategy import MarginalStrategy
 from safefit._gp.turns import own_turn, process_settings_kept
+from safefit._gp.wrappers import is_botorch_wrapper, wrapper_for_prediction
 from safefit._memory.backoff import Chunks, with_backoff
 from safefit._memory.errors import MemoryBudgetError
 from safefit._memory.host import HOST, HOST_SLACK
@@ -35,14 +36,15 @@ _FEWEST_EFFICIENT_ROWS = 256
 @own_turn()
 def predict_gp(model: Any, X: Any, noisy: bool, variance: bool, limit: Limit, progress: bool | str) -> Prediction:
     likelihood = getattr(model, "likelihood", None)
+    inner = None
     if isinstance(model, MarginalLogLikelihood):
-        model = owner_of(model) or model.model
+        inner, model = model.model, _predictor_of(model)
     if noisy and likelihood is None and not hasattr(model, "posterior"):
         raise ValueError("This model does not hold its likelihood. For observation_noise=True, pass its MLL instead.")
     device = device_of(model)
     inputs = Inputs(X, model, device, dtype_of(model))
     with Run(pool_of(device), limit, progress=progress) as run, chunked_solves(device.type != "cpu"):  # noqa: SIM117
-        with torch.no_grad(), settings.use_keops(False), _evaluating(model, likelihood):
+        with torch.no_grad(), settings.use_keops(False), _evaluating(model, inner, likelihood):
             memo = Memo.of(model)
             with contextlib.ExitStack() as stack:
                 moments = _Moments(model, likelihood if noisy else None, noisy, _lend(memo, model, run, stack))
@@ -51,9 +53,35 @@ def predict_gp(model: Any, X: Any, noisy: bool, variance: bool, limit: Limit, pr
     return Prediction(results[0], results[1] if variance else None)
 
 
+def _predictor_of(mll: Any) -> Any:
+    """Find the module that takes raw inputs: the MLL's model, or the wrapper that it was fitted through."""
+    if hasattr(mll, "mlls") and not hasattr(mll.model, "posterior"):
+        members = zip(mll.mlls, mll.model.models, strict=True)
+        wrapped = [_predictor_of(part) if member is part.model else member for part, member in members]
+        return (
+            mll.model if wrapped == list(mll.model.models) else _List(wrapped, [part.likelihood for part in mll.mlls])
+        )
+    wrapper = wrapper_for_prediction(mll)
+    if wrapper is not None and is_botorch_wrapper(wrapper):
+        like = next(mll.model.parameters())
+        for transform in wrapper.children():  # `mll.to` does not reach these.
+            if transform is not mll.model and transform is not wrapper.likelihood:
+                transform.to(like)
+    return mll.model if wrapper is None else wrapper
+
+
+class _List(torch.nn.Module):
+    """The members of a plain list of GPs, each inside its wrapper."""
+
+    def __init__(self, models: list[torch.nn.Module], likelihoods: list[torch.nn.Module]) -> None:
+        super().__init__()
+        self.models, self.likelihoods = torch.nn.ModuleList(models), torch.nn.ModuleList(likelihoods)
+
+
 @contextlib.contextmanager
 def _evaluating(*modules: Any) -> Iterator[None]:
     training = [module for module in modules if getattr(module, "training", False)]
+    already = [part for module in training for part in module.modules() if not part.training]
     for module in training:
         module.eval()
     try:
@@ -61,6 +89,9 @@ def _evaluating(*modules: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.train()
+        for part in already:
+            if part.training:
+                part.train(False)
 
 
 def _lend(memo: Memo, model: Any, run: Run, stack: contextlib.ExitStack) -> list[MarginalStrategy]:
@@ -98,17 +129,29 @@ class _Moments:
         with settings.skip_posterior_variances(not solves and not hasattr(self.model, "posterior")):
             outputs = self._distributions(points)
             moments = [[getattr(output, name) for output in outputs] for name in ("mean", "variance")[: 1 + variance]]
+        if isinstance(self.model, _List):  # BoTorch's members give a column already.
+            moments = [
+                [
+                    part.squeeze(-1) if hasattr(m, "posterior") else part
+                    for part, m in zip(parts, self.model.models, strict=True)
+                ]
+                for parts in moments
+            ]
         return [torch.stack(parts, -1) if self._is_plain_list() else parts[0] for parts in moments]
 
     def _is_plain_list(self) -> bool:
-        return isinstance(self.model, IndependentModelList) and not hasattr(self.model, "posterior")
+        return isinstance(self.model, IndependentModelList | _List) and not hasattr(self.model, "posterior")
 
     def _distributions(self, points: list[Tensor]) -> list[Any]:
-        if hasattr(self.model, "posterior"):
-            return [self.model.posterior(points[0], **({"observation_noise": True} if self._noisy else {}))]
-        if self._is_plain_list():
-            return [m.likelihood(m(*points)) if self._noisy else m(*points) for m in self.model.models]
-        return [self._likelihood(self.model(*points)) if self._noisy else self.model(*points)]
+        if not self._is_plain_list():
+            return [self._distribution(self.model, self._likelihood, points)]
+        likelihoods = getattr(self.model, "likelihoods", None) or [member.likelihood for member in self.model.models]
+        return [self._distribution(*pair, points) for pair in zip(self.model.models, likelihoods, strict=True)]
+
+    def _distribution(self, model: Any, likelihood: Any, points: list[Tensor]) -> Any:
+        if hasattr(model, "posterior"):
+            return model.posterior(points[0], **({"observation_noise": True} if self._noisy else {}))
+        return likelihood(model(*points)) if self._noisy else model(*points)
 
 
 def _in_chunks(moments: _Moments, inputs: Inputs, variance: bool, run: Run) -> list[Tensor]:

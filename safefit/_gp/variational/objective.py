@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from gpytorch.settings import use_keops
+from gpytorch.utils.grid import ScaleToBounds
 from gpytorch.variational import (
     NNVariationalStrategy,
     UnwhitenedVariationalStrategy,
@@ -23,6 +24,7 @@ from safefit._gp.shapes import aligned_targets
 from safefit._gp.team import Team
 from safefit._gp.variational.noise import noise_applied, with_stored_noise
 from safefit._gp.variational.planning import FEWEST_ROWS, Footprint
+from safefit._gp.wrappers import is_botorch_wrapper
 from safefit._memory.plan import Plan
 from safefit._memory.run import Run
 from safefit._tensors.accelerator import preserved_random_state
@@ -34,15 +36,21 @@ _MOST_INDUCING_FOR_A_TRIAL = 1024
 
 
 class VariationalObjective(Objective):
-    """Over the batches of `loader`, or else over the data that the model holds."""
+    """Over the batches of `loader`, or else over the data that the model holds.
+
+    Attributes:
+        module: What is called on the inputs: the GP, or the user's wrapper of it.
+    """
 
     def __init__(self, mll: Any, run: Run, team: Team, loader: Iterable[Any] | None, owner: Any) -> None:
         super().__init__(mll, run, team)
         self._owner = owner
+        self.module = mll.model if owner is None or is_botorch_wrapper(owner) else owner
+        self.include(list(self.module.parameters()))
         assert run.budget is not None
         self.budget = run.budget
         self.batches = None if loader is None else Batches(loader, mll, owner, team)
-        self.footprint = _footprint_of(mll)
+        self.footprint = _footprint_of(mll, self.module)
         self.most_rows = self.footprint.rows_within(self.budget)
         self._batch: Batch | None = None
         self._rows_tried = 0
@@ -67,7 +75,7 @@ class VariationalObjective(Objective):
             self._batch = self.batches.for_next_step()
 
     def follow_model(self) -> None:
-        self.footprint, self._measured = _footprint_of(self.mll), False
+        self.footprint, self._measured = _footprint_of(self.mll, self.module), False
         self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
         if self.batches is not None:
             self.batches.follow_model()
@@ -110,12 +118,12 @@ class VariationalObjective(Objective):
         self._measure(batch)
         if batch.rows > self.most_rows and not self._was_split:
             self._was_split = True
-            if any(_mixes_rows(module) for module in self.mll.modules()):
+            if any(_mixes_rows(module) for module in whole_of(self.mll, self.module).modules()):
                 self.run.fall_back("Batches are split to fit in memory, which changes what a step of this model sees.")
         # Each part's loss is a mean over its rows plus the KL and prior terms, so the shares count those once.
         total: Any = 0
         for part in self.parts_of(batch):
-            loss = _loss_of(self.mll, part) * (self.team.size * part.rows / step_rows)
+            loss = _loss_of(self.mll, self.module, part) * (self.team.size * part.rows / step_rows)
             (weight * loss.sum()).backward()
             total = total + loss.detach()
             del loss
@@ -127,7 +135,7 @@ class VariationalObjective(Objective):
             return
         if batch is not None and not all(getattr(m, "variational_params_initialized", 1) for m in self.mll.modules()):
             with torch.no_grad():
-                _loss_of(self.mll, with_stored_noise(batch, self.mll.likelihood).take(slice(0, 8)))
+                _loss_of(self.mll, self.module, with_stored_noise(batch, self.mll.likelihood).take(slice(0, 8)))
         modules = whole_of(self.mll, self._owner)
         restore(modules, self.team.broadcast(snapshot(modules, copy=False)))
         self._shares_its_start = True
@@ -137,18 +145,22 @@ class VariationalObjective(Objective):
         measured, self._measured = self._measured, True
         if measured or batch.rows < 24 or self.footprint.inducing > _MOST_INDUCING_FOR_A_TRIAL:
             return
-        twin, sample = scratch_copy(self.mll), with_stored_noise(batch, self.mll.likelihood)
-        if any(isinstance(module, NNVariationalStrategy) for module in twin.modules()):
+        (twin, module), sample = scratch_copy((self.mll, self.module)), with_stored_noise(batch, self.mll.likelihood)
+        if any(isinstance(each, NNVariationalStrategy) for each in twin.modules()):
             return
         with preserved_random_state(device_of(twin)), torch.no_grad():
-            _loss_of(twin, sample.take(slice(0, 8)))  # The first call also initialises q(u).
-            growth = growth_of(lambda rows: _loss_of(twin, sample.take(slice(0, rows))), 8)
+            _loss_of(twin, module, sample.take(slice(0, 8)))  # The first call also initialises q(u).
+            growth = growth_of(lambda rows: _loss_of(twin, module, sample.take(slice(0, rows))), 8)
         self.footprint = dataclasses.replace(self.footprint, measured_row=growth.linear)
         self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
 
 
-def _loss_of(mll: Any, batch: Batch) -> Tensor:
-    output = mll.model(*batch.inputs)
+def _loss_of(mll: Any, module: torch.nn.Module, batch: Batch) -> Tensor:
+    output = module(*batch.inputs)
+    if not isinstance(output, torch.distributions.Distribution):
+        raise TypeError(
+            f"{type(module).__name__} returned a {type(output).__name__}. Its forward must return the GP's output."
+        )
     targets = aligned_targets(batch.targets, output, mll.likelihood)
     with noise_applied(batch, mll.likelihood) as keywords:
         terms = mll(output, targets, *batch.arguments, **keywords)
@@ -159,10 +171,11 @@ def _loss_of(mll: Any, batch: Batch) -> Tensor:
 
 
 def _mixes_rows(module: Any) -> bool:
-    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm | NNVariationalStrategy) and module.training
+    kinds = torch.nn.modules.batchnorm._BatchNorm | NNVariationalStrategy | ScaleToBounds
+    return isinstance(module, kinds) and module.training
 
 
-def _footprint_of(mll: Any) -> Footprint:
+def _footprint_of(mll: Any, module: torch.nn.Module) -> Footprint:
     layers, in_q, kernel_entry = [], 0, 0.0
     for strategy in mll.modules():
         q = strategy._modules.get("_variational_distribution")
@@ -170,7 +183,7 @@ def _footprint_of(mll: Any) -> Footprint:
             layers.append((q.num_inducing_points, q.batch_shape.numel()))
             kernel_entry = max(kernel_entry, _kernel_entry_of(strategy) / q.batch_shape.numel())
             in_q += sum(parameter.numel() for parameter in q.parameters())
-    others = sum(parameter.numel() for parameter in mll.parameters()) - in_q
+    others = sum(parameter.numel() for parameter in whole_of(mll, module).parameters()) - in_q
     return Footprint(tuple(layers), others, dtype_of(mll).itemsize, device_of(mll).type == "cpu", kernel_entry)
 
 
