@@ -2,15 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-import xgboost
-
+from safefit._boosting import upstream
 from safefit._boosting.boosters import IS_XGBOOST_3, names_accelerator
 from safefit._boosting.fit import Fit
 from safefit._boosting.predict import without_buffers
 from safefit._boosting.tables import is_dask
+from safefit._memory.errors import warn
 from safefit._memory.sizes import MemoryLimit
 from safefit._memory.tracebacks import unpinning
 
@@ -36,6 +36,29 @@ _DIFFERENCES = """
     """
 
 
+def _positional_as_in(upstream_method: Callable[..., object]) -> Callable[[Method], Method]:
+    """Let a method take keyword-only arguments by position, in upstream's order and with its FutureWarning."""
+    _, *parameters = inspect.signature(upstream_method).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
+    positional = sum(parameter.kind == parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def lenient(self: object, *args: object, **kwargs: object) -> object:
+            if len(args) > len(names):
+                raise TypeError(
+                    f"{type(self).__name__}.{method.__name__} got {len(args)} positional arguments, and has names for "
+                    f"only {len(names)}: {', '.join(names)}. Pass them by keyword."
+                )
+            if late := names[positional : len(args)]:
+                warn(f"Pass `{', '.join(late)}` as keyword args.", FutureWarning)
+            return method(self, **kwargs | dict(zip(names, args, strict=False)))
+
+        return cast(Method, lenient)
+
+    return decorate
+
+
 def _safe(upstream_fit: Callable[..., Any]) -> Any:
     """Wrap a `fit`, keeping its signature: scikit-learn reads it to find `sample_weight` and to route metadata."""
     own, X, y, *options = inspect.signature(upstream_fit).parameters.values()
@@ -43,21 +66,23 @@ def _safe(upstream_fit: Callable[..., Any]) -> Any:
     signature = inspect.Signature([own, X, y.replace(default=None), *options, *added])
 
     @functools.wraps(upstream_fit)
-    def fit(self: Any, X: Any, y: Any = None, **options: Any) -> Any:
-        signature.bind(self, X, y, **options)
-        path, every = (options.pop(name, None) for name in _ADDED_TO_FIT)
-        if is_dask(X):
+    def fit(self: Any, **arguments: Any) -> Any:
+        signature.bind(self, **arguments)
+        path, every = (arguments.pop(name, None) for name in _ADDED_TO_FIT)
+        if isinstance(self.callbacks, Iterator):  # XGBoost reads them once, and safefit several times.
+            self.callbacks = list(self.callbacks)
+        if is_dask(arguments["X"]):
             if not IS_XGBOOST_3:
                 raise ImportError("Training on Dask needs XGBoost 3.0 or later. Run: pip install --upgrade xgboost")
             from safefit._boosting.cluster.fit import ClusterFit
 
-            ClusterFit(self, {"X": X, "y": y, **options}, path, every).run()
+            ClusterFit(self, {"y": None} | arguments, path, every).run()
         else:
-            Fit(self, upstream_fit, {"X": X, "y": y, **options}, path, every).run()
+            Fit(self, upstream_fit, arguments, path, every).run()
         return self
 
     fit.__signature__ = signature  # type: ignore[attr-defined]
-    return unpinning(fit)
+    return unpinning(_positional_as_in(upstream_fit)(fit))
 
 
 def _bufferless(upstream_method: Method) -> Method:
@@ -76,8 +101,9 @@ def _bufferless(upstream_method: Method) -> Method:
 class _Safe:
     """What the five share. It must not define `get_params`: XGBoost picks the base to read parameters from by that."""
 
-    memory_limit: MemoryLimit
-    to_cpu: bool
+    # For a subclass whose `__init__` goes straight to XGBoost's.
+    memory_limit: MemoryLimit = None
+    to_cpu: bool = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -85,8 +111,15 @@ class _Safe:
             cls.__module__ = "safefit"  # Pickles name only public names.
             cls.__doc__ = (cls.__doc__ or "") + _DIFFERENCES.format(name=cls.__name__)
             for name in ("predict", "predict_proba", "apply"):
-                if hasattr(cls, name):
+                if hasattr(cls, name) and _Safe in cls.__bases__:  # A forest inherits these.
                     setattr(cls, name, _bufferless(getattr(cls, name)))
+
+    def _get_doc_link(self) -> str:
+        """The link in scikit-learn's HTML view: to the page of the XGBoost class that this one stands for."""
+        kind = type(self)
+        if kind.__module__ == "safefit":
+            kind = getattr(upstream, kind.__name__)
+        return str(upstream.XGBModel._get_doc_link(object.__new__(kind)))  # type: ignore[arg-type]
 
     def get_xgb_params(self) -> dict[str, Any]:
         """The parameters for the native library, which knows nothing of safefit's."""
@@ -102,9 +135,10 @@ class _Safe:
         return self
 
 
-class XGBClassifier(_Safe, xgboost.XGBClassifier):
+class XGBClassifier(_Safe, upstream.XGBClassifier):
     """Gradient-boosted classification that leaves nothing behind and predicts on any CPU."""
 
+    @_positional_as_in(upstream.XGBClassifier.__init__)
     def __init__(
         self,
         *,
@@ -116,12 +150,13 @@ class XGBClassifier(_Safe, xgboost.XGBClassifier):
         super().__init__(objective=objective, **kwargs)
         self.memory_limit, self.to_cpu = memory_limit, to_cpu
 
-    fit = _safe(xgboost.XGBClassifier.fit)
+    fit = _safe(upstream.XGBClassifier.fit)
 
 
-class XGBRegressor(_Safe, xgboost.XGBRegressor):
+class XGBRegressor(_Safe, upstream.XGBRegressor):
     """Gradient-boosted regression that leaves nothing behind and predicts on any CPU."""
 
+    @_positional_as_in(upstream.XGBRegressor.__init__)
     def __init__(
         self,
         *,
@@ -133,22 +168,26 @@ class XGBRegressor(_Safe, xgboost.XGBRegressor):
         super().__init__(objective=objective, **kwargs)
         self.memory_limit, self.to_cpu = memory_limit, to_cpu
 
-    fit = _safe(xgboost.XGBRegressor.fit)
+    fit = _safe(upstream.XGBRegressor.fit)
 
 
-class XGBRanker(_Safe, xgboost.XGBRanker):
+class XGBRanker(_Safe, upstream.XGBRanker):
     """Gradient-boosted ranking that leaves nothing behind and predicts on any CPU."""
 
+    @_positional_as_in(upstream.XGBRanker.__init__)
     def __init__(
         self, *, objective: str = "rank:ndcg", memory_limit: MemoryLimit = None, to_cpu: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(objective=objective, **kwargs)
         self.memory_limit, self.to_cpu = memory_limit, to_cpu
 
-    fit = _safe(xgboost.XGBRanker.fit)
+    fit = _safe(upstream.XGBRanker.fit)
 
 
-class _SafeForest(_Safe):
+class XGBRFClassifier(XGBClassifier, upstream.XGBRFClassifier):
+    """Random-forest classification that leaves nothing behind and predicts on any CPU."""
+
+    @_positional_as_in(upstream.XGBRFClassifier.__init__)
     def __init__(
         self,
         *,
@@ -163,17 +202,29 @@ class _SafeForest(_Safe):
         kwargs.update(
             learning_rate=learning_rate, subsample=subsample, colsample_bynode=colsample_bynode, reg_lambda=reg_lambda
         )
-        super().__init__(**kwargs)
-        self.memory_limit, self.to_cpu = memory_limit, to_cpu
+        super().__init__(memory_limit=memory_limit, to_cpu=to_cpu, **kwargs)
+
+    fit = _safe(upstream.XGBRFClassifier.fit)
 
 
-class XGBRFClassifier(_SafeForest, xgboost.XGBRFClassifier):
-    """Random-forest classification that leaves nothing behind and predicts on any CPU."""
-
-    fit = _safe(xgboost.XGBRFClassifier.fit)
-
-
-class XGBRFRegressor(_SafeForest, xgboost.XGBRFRegressor):
+class XGBRFRegressor(XGBRegressor, upstream.XGBRFRegressor):
     """Random-forest regression that leaves nothing behind and predicts on any CPU."""
 
-    fit = _safe(xgboost.XGBRFRegressor.fit)
+    @_positional_as_in(upstream.XGBRFRegressor.__init__)
+    def __init__(
+        self,
+        *,
+        learning_rate: float = 1.0,
+        subsample: float = 0.8,
+        colsample_bynode: float = 0.8,
+        reg_lambda: float = 1e-5,
+        memory_limit: MemoryLimit = None,
+        to_cpu: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(
+            learning_rate=learning_rate, subsample=subsample, colsample_bynode=colsample_bynode, reg_lambda=reg_lambda
+        )
+        super().__init__(memory_limit=memory_limit, to_cpu=to_cpu, **kwargs)
+
+    fit = _safe(upstream.XGBRFRegressor.fit)

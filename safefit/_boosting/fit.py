@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,8 @@ from safefit._boosting.pages import page_folder
 from safefit._boosting.parameters import given_parameters, is_forest
 from safefit._boosting.planner import LEFT_THE_GPU, Planner
 from safefit._boosting.rounds import Rounds, stop_reason
+from safefit._boosting.saved_rounds import SavedRounds
+from safefit._boosting.sources import is_batches
 from safefit._memory.backoff import with_backoff
 from safefit._memory.checkpoint import Checkpoint, CheckpointPath
 from safefit._memory.host import HOST
@@ -43,7 +44,7 @@ class Fit:
         every: int | None,
     ) -> None:
         self._path, self._pace = path, Pace(path, every)
-        self._checkpoint: Checkpoint | None = None
+        self._checkpoint: SavedRounds | None = None
         self._estimator, self._upstream_fit, self._arguments = estimator, upstream_fit, arguments
         self._limit = parse_limit(estimator.memory_limit)
         self._run = Run(HOST, models=[estimator], steady=True)
@@ -55,13 +56,40 @@ class Fit:
         estimator = self._estimator
         with self._run as run, fresh_callbacks(estimator.callbacks):
             self._rewind_callbacks = rewinder(estimator.callbacks)
-            self._plan(self._arguments)
-            self._open_checkpoint()
-            vars(estimator).update(with_backoff(self._attempt, self._shrink, HOST))
+            vars(estimator).update(self._fit())
             # A continued model brings its own device. Training has already emptied the buffers.
             if estimator.to_cpu and (run.used_other_accelerator or self._arguments.get("xgb_model") is not None):
                 move_to_cpu(estimator.get_booster())
+
+    def _fit(self) -> dict[str, Any]:
+        """The attributes of the fitted estimator."""
+        try:
+            self._plan(self._arguments)
+        except (MemoryError, Warning):
+            raise
+        except Exception as error:
+            if self._path is not None or _has_batches(self._arguments):
+                raise
+            obstacle = f"{type(error).__name__}: {error}"
+        else:
+            self._open_checkpoint()
+            with self._checkpoint or contextlib.nullcontext():
+                fitted = with_backoff(self._attempt, self._shrink, HOST)
             del self._data, self._planner
+            return fitted
+        return self._fit_unplanned(obstacle)
+
+    def _fit_unplanned(self, obstacle: str) -> dict[str, Any]:
+        """Hand XGBoost a call that could not be sized. Nearly always it is a bad one, and XGBoost says why."""
+        twin, run = copy.copy(self._estimator), self._run
+        try:
+            self._upstream_fit(twin, **self._arguments)
+        except Exception as error:
+            error.add_note(f"safefit could not plan this fit either. {obstacle}")
+            raise
+        run.strategy, run.steps = "as XGBoost does it, unplanned", twin.get_booster().num_boosted_rounds()
+        run.fall_back(f"This fit could not be planned, so it was not held to a memory budget. {obstacle}")
+        return vars(twin)
 
     def _plan(self, arguments: dict[str, Any], on_gpu: bool | None = None) -> None:
         self._data = Data(self._estimator, arguments)
@@ -76,7 +104,7 @@ class Fit:
             raise TypeError("A checkpoint needs data that safefit can read: NumPy, SciPy, pandas, polars or CuPy.")
         model = model_identity(self._estimator, self._arguments.get("xgb_model"))
         identity = {"model": model, "data": data_identity(data, self._arguments)}
-        self._checkpoint = Checkpoint(self._path, "XGBoost fit", identity)
+        self._checkpoint = SavedRounds(Checkpoint(self._path, "XGBoost fit", identity), self._estimator)
 
     def _shrink(self) -> None:
         run, planner = self._run, self._planner
@@ -120,17 +148,15 @@ class Fit:
             run.end("finished", stop_reason(twin.get_booster(), run.steps, planned))
         return {name: value for name, value in vars(twin).items() if name not in changes}
 
-    def _train_saving_rounds(self, twin: Any, checkpoint: Checkpoint) -> None:
+    def _train_saving_rounds(self, twin: Any, checkpoint: SavedRounds) -> None:
         arguments, planned, progress = dict(self._data.arguments), twin.get_num_boosting_rounds(), None
-        if (saved := resuming.load(checkpoint, planned)) is not None:
+        if (saved := checkpoint.load()) is not None:
             arguments["xgb_model"], progress = resuming.booster_in(saved), saved.progress
             self._run.steps = self._run.resumed_at = progress["steps"]
             twin.callbacks[0].count_saved(len(saved.payload))
             del saved
         callbacks = twin.callbacks + resuming.implied_callbacks(twin, arguments.get("verbose", not self._data.ranking))
-        saver = resuming.Resuming(
-            callbacks, planned, progress, self._pace, functools.partial(resuming.store, checkpoint)
-        )
+        saver = resuming.Resuming(callbacks, planned, progress, self._pace, checkpoint.store)
         twin.callbacks, twin.early_stopping_rounds = [saver], None
         try:
             self._upstream_fit(twin, **arguments | {"verbose": False})
@@ -139,12 +165,12 @@ class Fit:
             raise
         twin.early_stopping_rounds = self._estimator.early_stopping_rounds
 
-    def _train_saving_at_the_end(self, twin: Any, checkpoint: Checkpoint) -> None:
+    def _train_saving_at_the_end(self, twin: Any, checkpoint: SavedRounds) -> None:
         """XGBoost grows a whole forest in one round."""
         if (saved := checkpoint.load()) is None:
             self._upstream_fit(twin, **self._data.arguments)
             scores = getattr(twin, "evals_result_", {}) if self._arguments.get("eval_set") else {}
-            resuming.store(checkpoint, resuming.saved_form(twin.get_booster(), 1, scores))
+            checkpoint.store(resuming.saved_form(twin.get_booster(), 1, scores))
             return
         twin.get_num_boosting_rounds, self._run.resumed_at = lambda: 0, 1
         self._upstream_fit(twin, **self._data.arguments | {"xgb_model": resuming.booster_in(saved)})
@@ -185,3 +211,9 @@ class Fit:
             return matrix
 
         return {name: whole if route.matrix == "whole" else from_chunks}
+
+
+def _has_batches(arguments: dict[str, Any]) -> bool:
+    """Whether the call uses a form that is safefit's own, of which XGBoost would make nothing."""
+    sets = arguments.get("eval_set")
+    return "y" not in arguments or any(map(is_batches, [arguments["X"], *(sets if isinstance(sets, list) else ())]))

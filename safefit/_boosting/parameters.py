@@ -4,9 +4,11 @@ import os
 from typing import Any
 
 import numpy as np
-import xgboost
 
+from safefit._boosting import upstream
 from safefit._boosting.footprint import Trees
+
+_LEAST = {"max_bin": 2, "max_depth": 0, "max_leaves": 0, "num_parallel_tree": 1}
 
 
 def given_parameters(estimator: Any) -> dict[str, Any]:
@@ -16,13 +18,16 @@ def given_parameters(estimator: Any) -> dict[str, Any]:
 
 
 def is_forest(estimator: Any) -> bool:
-    return isinstance(estimator, xgboost.XGBRFClassifier | xgboost.XGBRFRegressor)
+    return isinstance(estimator, upstream.XGBRFClassifier | upstream.XGBRFRegressor)
 
 
 def trees_of(estimator: Any, labels: Any, targets: int, weighted: bool) -> Trees:
     given = given_parameters(estimator)
+    for name, least in _LEAST.items():
+        if int(given.get(name, least)) < least:
+            raise ValueError(f"{name}={given[name]!r} is out of range. It must be at least {least}.")
     objective = given.get("objective", "")
-    classes = _classes_in(labels) if isinstance(estimator, xgboost.XGBClassifier) else 0
+    classes = _classes_in(labels) if isinstance(estimator, upstream.XGBClassifier) else 0
     outputs = max(targets, classes * (classes > 2), int(given.get("num_class", 1)))
     outputs *= np.size(given.get("quantile_alpha", 0.5))
     threads = int(given.get("n_jobs", given.get("nthread", 0)))

@@ -1,26 +1,15 @@
 """Saving a boosting fit between rounds, and going on from there as if it had never stopped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xgboost import Booster
 from xgboost.callback import EarlyStopping, EvaluationMonitor, LearningRateScheduler, TrainingCallback
 
-from safefit._memory.checkpoint import Checkpoint, Saved
+from safefit._memory.checkpoint import Saved
 from safefit._memory.pace import Pace
 
 _FRESH: dict[str, Any] = {"steps": 0, "scores": {}}
-
-
-def load(checkpoint: Checkpoint, rounds: int) -> Saved | None:
-    saved = checkpoint.load()
-    if saved is not None and (taken := saved.progress["steps"]) > rounds:
-        raise checkpoint.refusal(f"it has {taken:,} rounds, which is more than n_estimators={rounds}")
-    return saved
-
-
-def store(checkpoint: Checkpoint, saved: Saved) -> None:
-    checkpoint.save(saved.progress, lambda file: file.write(saved.payload))
 
 
 def saved_form(booster: Booster, steps: int, scores: dict[str, Any]) -> Saved:
@@ -110,11 +99,17 @@ class Resuming(TrainingCallback):
     def _replay(self, model: Booster, evals_log: Any) -> bool:
         """The state of these two follows from the scores. Returns whether early stopping has ended the fit."""
         replayed = [each for each in self._callbacks if isinstance(each, EarlyStopping | LearningRateScheduler)]
-        scores, has_stopped = self._before["scores"], False
-        evals_log.update({data: {metric: [] for metric in logs} for data, logs in scores.items()})
-        for epoch in range(self._steps):
-            for data, logs in scores.items():
-                for metric, log in logs.items():
-                    evals_log[data][metric].append(log[epoch])
-            has_stopped = has_stopped or any(each.after_iteration(model, epoch, evals_log) for each in replayed)
-        return has_stopped
+        return replay(replayed, model, self._before, evals_log) is not None
+
+
+def replay(callbacks: Sequence[TrainingCallback], model: Booster, progress: dict[str, Any], log: Any) -> int | None:
+    """Show the callbacks the saved scores, round by round in `log`. Returns after how many rounds one stops the fit."""
+    scores = progress["scores"]
+    log.update({data: {metric: [] for metric in logs} for data, logs in scores.items()})
+    for epoch in range(progress["steps"]):
+        for data, logs in scores.items():
+            for metric, values in logs.items():
+                log[data][metric].append(values[epoch])
+        if any(callback.after_iteration(model, epoch, log) for callback in callbacks):
+            return epoch + 1
+    return None

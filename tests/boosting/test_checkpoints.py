@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,6 +7,7 @@ import xgboost
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
 import safefit
+from safefit._boosting.saved_rounds import SavedRounds
 from tests.boosting.problems import SMALL, assert_same_trees, batches_of, force, table
 from tests.support.versions import has
 
@@ -140,3 +143,95 @@ def test_more_patient_early_stopping_goes_on(path):
 
     fit(safefit, 1, checkpoint=path)
     assert_same_trees(fit(safefit, 9, checkpoint=path), fit(xgboost, 9))
+
+
+def scaled(factor):
+    def objective(labels, margins):
+        return factor * (margins - labels), np.ones_like(labels)
+
+    return objective
+
+
+def quantile(share):
+    def error(labels, predictions):
+        return np.quantile(abs(labels - predictions), share)
+
+    return error
+
+
+CHANGES = {
+    "callbacks": lambda number: [LearningRateScheduler([number] * 99)],
+    "objective": scaled,
+    "eval_metric": quantile,
+    "random_state": lambda number: np.random.RandomState(int(10 * number)),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [*(("XGBRegressor", name) for name in CHANGES), ("XGBRFRegressor", "objective")]
+)
+def test_finished_trees_are_refused_if_a_function_of_the_same_name_differs(kind, name, path):
+    def fit(number):
+        model = getattr(safefit, kind)(**SMALL | {name: CHANGES[name](number)})
+        return model.fit(X, y, eval_set=[HELD_OUT], verbose=False, checkpoint=path)
+
+    first, saved = fit(0.5), path.read_bytes()
+    with pytest.raises(ValueError, match=f"finished, and were grown when {name} had other code"):
+        fit(0.9)
+    assert path.read_bytes() == saved
+    assert_same_trees(again := fit(0.5), first)
+    assert safefit.report(again).resumed_at
+
+
+def test_a_fit_that_stopped_early_is_finished(path):
+    def fit(*callbacks):
+        model = safefit.XGBRegressor(callbacks=callbacks, early_stopping_rounds=2, n_jobs=1)
+        return model.fit(X, y, eval_set=[HELD_OUT], verbose=False, checkpoint=path)
+
+    assert fit().get_booster().num_boosted_rounds() < 100
+    with pytest.raises(ValueError, match="finished"):
+        fit(LearningRateScheduler([0.01] * 100))
+
+
+def test_unfinished_trees_go_on_under_another_objective_but_early_stopping_under_no_other_metric(path):
+    def fit(rounds, factor, share):
+        model = safefit.XGBRegressor(
+            n_estimators=rounds, objective=scaled(factor), eval_metric=quantile(share), early_stopping_rounds=9
+        )
+        return model.fit(X, y, eval_set=[HELD_OUT], verbose=False, checkpoint=path)
+
+    first = fit(3, 1.0, 0.5)
+    with pytest.raises(ValueError, match="cannot use its scores"):
+        fit(5, 1.0, 0.9)
+    with pytest.warns(UserWarning, match="goes on from the 3 rounds.*objective had other code"):
+        model = fit(5, 0.5, 0.5)
+    assert_same_trees(model, xgboost.XGBRegressor(n_estimators=2, objective=scaled(0.5)).fit(X, y, xgb_model=first))
+
+
+def test_any_early_stopping_gets_its_own_result_from_a_finished_fit(path):
+    def fit(library, stopping, booster="gbtree", **options):
+        callbacks = [EarlyStopping(**stopping)] if stopping else []
+        model = library.XGBRegressor(n_estimators=20, learning_rate=0.9, booster=booster, callbacks=callbacks, n_jobs=1)
+        return model.fit(X, y, eval_set=[HELD_OUT], verbose=False, **options)
+
+    for stopping in ({"rounds": 99}, {"rounds": 2}, None, {"rounds": 3, "save_best": True}, {"rounds": 99}):
+        ours, theirs = fit(safefit, stopping, checkpoint=path), fit(xgboost, stopping)
+        assert_same_trees(ours, theirs)
+        np.testing.assert_array_equal(ours.predict(X), theirs.predict(X))
+        assert ours.evals_result() == theirs.evals_result()
+    path.unlink()
+    fit(safefit, None, "dart", checkpoint=path)
+    with pytest.raises(ValueError, match="dart cannot take rounds back"):
+        fit(safefit, {"rounds": 2}, "dart", checkpoint=path)
+
+
+def test_what_an_older_file_did_not_record_counts_as_unchanged(path, monkeypatch):
+    model = safefit.XGBRegressor(objective=squared, callbacks=[Crash()], **SMALL)
+    with monkeypatch.context() as patch:
+        patch.setattr(SavedRounds, "_write", functools.partialmethod(_without_additions, SavedRounds._write))
+        model.fit(X, y, checkpoint=path)
+    assert safefit.report(model.set_params(callbacks=None).fit(X, y, checkpoint=path)).resumed_at == 4
+
+
+def _without_additions(self, write, saved, additions):
+    write(self, saved, {})

@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import json
 import pickle
 import warnings
@@ -193,3 +194,45 @@ def test_a_failed_fit_is_reported():
     assert safefit.report(model).status == "failed"
     with pytest.raises(ValueError, match="memory_limit"):
         model.set_params(memory_limit="plenty").fit(X, y)
+
+
+class Weighted(safefit.XGBClassifier):
+    def fit(self, X, y):
+        return super().fit(X, y, 1 + y)
+
+
+def test_arguments_go_by_position_with_upstreams_warning():
+    with pytest.warns(FutureWarning, match="`objective`"), pytest.warns(FutureWarning, match="`sample_weight`"):
+        ours = Weighted("binary:logitraw", **SMALL).fit(X, y)
+    theirs = fitted(xgboost, "XGBClassifier", objective="binary:logitraw", fit={"sample_weight": 1 + y})
+    np.testing.assert_array_equal(margins(ours), margins(theirs))
+    with pytest.warns(FutureWarning, match="`learning_rate, subsample`"):
+        forest = safefit.XGBRFRegressor(0.5, 0.6, memory_limit="1GiB")
+    assert (forest.learning_rate, forest.subsample, forest.memory_limit) == (0.5, 0.6, "1GiB")
+    with pytest.raises(TypeError, match="names for only 1: objective"):
+        safefit.XGBRegressor("reg:squarederror", "1GiB")
+
+
+def test_the_classes_are_related_and_documented_as_upstreams():
+    for name, base in itertools.product(NAMES, NAMES):
+        ours, theirs = (issubclass(getattr(each, name), getattr(each, base)) for each in (safefit, xgboost))
+        assert ours == theirs
+        assert getattr(safefit, name)()._get_doc_link() == getattr(xgboost, name)()._get_doc_link()
+    assert Subclass()._get_doc_link() == ""
+
+
+def test_they_can_be_assigned_over_upstreams_names(monkeypatch):
+    expected = {name: margins(fitted(xgboost, name)) for name in NAMES}
+    for name, module in itertools.product(NAMES, (xgboost, xgboost.sklearn)):
+        monkeypatch.setattr(module, name, getattr(safefit, name))
+    for name in NAMES:
+        model = pickle.loads(pickle.dumps(fitted(xgboost, name, memory_limit="1GiB")))
+        np.testing.assert_array_equal(margins(model), expected[name])
+        assert safefit.report(model).limit_bytes == 2**30
+
+
+def test_a_call_that_cannot_be_planned_goes_to_xgboost_with_a_warning(monkeypatch):
+    monkeypatch.setattr("safefit._boosting.survey.worst_case", lambda *_: 1 / 0)
+    with pytest.warns(safefit.FallbackWarning, match="not held to a memory budget. ZeroDivisionError"):
+        model = fitted(safefit, "XGBRegressor")
+    np.testing.assert_array_equal(margins(model), margins(fitted(xgboost, "XGBRegressor")))

@@ -12,7 +12,7 @@ import xgboost
 from xgboost import dask as xgboost_dask
 from xgboost.sklearn import _objective_decorator
 
-from safefit._boosting import resuming
+from safefit._boosting import resuming, upstream
 from safefit._boosting.boosters import move_to_cpu, names_accelerator
 from safefit._boosting.callbacks import fresh_callbacks
 from safefit._boosting.cluster import worker
@@ -22,8 +22,10 @@ from safefit._boosting.cluster.watch import Watch, active_client, computed
 from safefit._boosting.identity import model_identity
 from safefit._boosting.parameters import given_parameters, method_of
 from safefit._boosting.rounds import stop_reason
+from safefit._boosting.saved_rounds import SavedRounds
 from safefit._memory.checkpoint import Checkpoint, CheckpointPath
 from safefit._memory.host import HOST
+from safefit._memory.identity import described
 from safefit._memory.pace import Pace
 from safefit._memory.plan import Plan
 from safefit._memory.report import Report, attach
@@ -39,7 +41,7 @@ class ClusterFit:
         self._limit, self._pace = parse_limit(getattr(estimator, "memory_limit", None)), Pace(path, every)
         self._client, self._name = active_client(), uuid.uuid4().hex
         self._rounds = estimator.get_num_boosting_rounds()
-        self._checkpoint: Checkpoint | None = None
+        self._checkpoint: SavedRounds | None = None
         self._run = Run(HOST, models=[estimator])
 
     def run(self) -> None:
@@ -51,8 +53,9 @@ class ClusterFit:
             self._open_checkpoint(watch, matrices, evaluated)
             try:
                 watch.on_each(worker.begin, self._name, plan.budgets, names_accelerator(estimator.device))
-                fitted = self._train(watch, plan, matrices, evaluated)
-                self._hear_news(watch)
+                with self._checkpoint or contextlib.nullcontext():
+                    fitted = self._train(watch, plan, matrices, evaluated)
+                    self._hear_news(watch)
             except xgboost.core.XGBoostError as error:
                 # When one worker fails, the others lose their connection to it, and any of the errors may come first.
                 causes = [cause for cause in watch.on_each(worker.failure, self._name).values() if cause is not None]
@@ -60,9 +63,9 @@ class ClusterFit:
             finally:
                 del matrices
                 reports = self._release(watch)
-            vars(estimator).update(fitted)
             for message in {message for report in reports for message in report.fallbacks}:
                 run.fall_back(message)
+            vars(estimator).update(fitted)  # After the warnings, which the user may have made errors.
             if run.fallbacks:
                 run.end("stopped", "more trees would outgrow the budget")
             else:
@@ -79,7 +82,7 @@ class ClusterFit:
 
     def _matrices(self) -> tuple[list[Any], list[int]]:
         estimator, arguments = self._estimator, self._arguments
-        sets, evaluated = sets_in(arguments, isinstance(estimator, xgboost.XGBRanker))
+        sets, evaluated = sets_in(arguments, isinstance(estimator, upstream.XGBRanker))
         sets = computed(self._client, sets)
         shared = {name: getattr(estimator, name) for name in ("missing", "enable_categorical", "feature_types")}
         matrices: list[Any] = []
@@ -100,7 +103,10 @@ class ClusterFit:
             sums = watch.wait(functools.partial(self._client.gather, self._client.map(worker.checksum, parts)))
             data[f"checksum of the partitions of set {index}"] = sorted(sums)
         model = model_identity(self._estimator, self._arguments.get("xgb_model"))
-        self._checkpoint = Checkpoint(self._path, "XGBoost fit on Dask", {"model": model, "data": data})
+        weights = self._arguments.get("feature_weights")
+        data["feature_weights"] = None if weights is None else described(np.asarray(weights))
+        checkpoint = Checkpoint(self._path, "XGBoost fit on Dask", {"model": model, "data": data})
+        self._checkpoint = SavedRounds(checkpoint, self._estimator)
 
     def _train(self, watch: Watch, plan: ClusterPlan, matrices: list[Any], evaluated: list[int]) -> dict[str, Any]:
         """The attributes of the fitted estimator."""
@@ -110,11 +116,11 @@ class ClusterFit:
             arguments.get("xgb_model"), parameters | plan.parameters, arguments.get("feature_weights")
         )
         matrices[0].feature_weights = None if weights is None else np.asarray(weights)
-        verbose = arguments.get("verbose", not isinstance(estimator, xgboost.XGBRanker))
+        verbose = arguments.get("verbose", not isinstance(estimator, upstream.XGBRanker))
         callbacks = [worker.RoundsTogether(self._name, self._rounds, plan.tree_room), *(estimator.callbacks or ())]
         callbacks += resuming.implied_callbacks(estimator, verbose)
         if self._checkpoint is not None:
-            if (saved := resuming.load(self._checkpoint, self._rounds)) is not None:
+            if (saved := self._checkpoint.load()) is not None:
                 continued, self._run.resumed_at = resuming.booster_in(saved), saved.progress["steps"]
             keep = functools.partial(worker.keep, self._name)
             callbacks = [resuming.Resuming(callbacks, self._rounds, saved and saved.progress, self._pace, keep)]
@@ -148,7 +154,7 @@ class ClusterFit:
                 run.steps = steps - 1
                 run.advance(loss)
             if saved is not None and self._checkpoint is not None:
-                resuming.store(self._checkpoint, saved)
+                self._checkpoint.store(saved)
 
     def _release(self, watch: Watch) -> list[Report]:
         with contextlib.suppress(OSError, RuntimeError):  # The error that is on its way says more.
@@ -160,7 +166,7 @@ class ClusterFit:
 def _parameters_of(estimator: Any, classes: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
     """The attributes that a fit gives the estimator, and the native parameters."""
     parameters, fitted = copy.copy(estimator).get_xgb_params(), {}
-    if isinstance(estimator, xgboost.XGBClassifier):
+    if isinstance(estimator, upstream.XGBClassifier):
         if not np.array_equal(classes, expected := np.arange(len(classes))):
             raise ValueError(f"The classes must be numbered {expected}, but y has {classes}. Encode the labels first.")
         fitted["n_classes_"] = len(classes)

@@ -5,8 +5,8 @@ import functools
 from typing import Any
 
 import numpy as np
-import xgboost
 
+from safefit._boosting import upstream
 from safefit._boosting.boosters import names_accelerator
 from safefit._boosting.cluster import worker
 from safefit._boosting.cluster.watch import Watch
@@ -30,7 +30,7 @@ class ClusterPlan:
         def on(address: str, function: Any, *args: Any) -> Any:
             return client.submit(function, *args, workers=[address], pure=False)
 
-        is_classifier = isinstance(estimator, xgboost.XGBClassifier)
+        is_classifier = isinstance(estimator, upstream.XGBClassifier)
         settings = estimator.max_bin or 256, estimator.missing, is_classifier
         surveys = [
             [on(address, worker.holding, matrix.worker_map.get(address, []), *settings) for matrix in matrices]
