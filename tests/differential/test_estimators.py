@@ -121,7 +121,7 @@ def fit_of(library, seed):
     valid = {("parameter", key): values for key, values in PARAMETERS.items()}
     valid |= {("argument", key): values for key, values in ARGUMENTS.items()}
     call = copy.deepcopy(drawn(seed, valid, BAD, share=0 if seed % 2 else 0.15))
-    parameters = {"n_estimators": 3, "n_jobs": 1, "random_state": 0}
+    parameters = {"n_estimators": 3, "n_jobs": 1, "random_state": 1}  # XGBoost does not reseed for 0.
     parameters |= {key: call[kind, key] for kind, key in call if kind == "parameter"}
     arguments = {"X": X, "y": y} | {key: call[kind, key] for kind, key in call if kind == "argument"}
     if name == "XGBRanker":
