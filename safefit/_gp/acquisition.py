@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib.util
 import inspect
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,15 +13,16 @@ from botorch.acquisition import OneShotAcquisitionFunction, qKnowledgeGradient
 from botorch.optim import optimize
 from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
 from torch import Tensor
+from torch.nn import Module
 
 from safefit._gp.turns import own_turn, process_settings_kept
-from safefit._memory.backoff import with_backoff
-from safefit._memory.errors import MemoryBudgetError
+from safefit._memory.backoff import is_out_of_memory, with_backoff
+from safefit._memory.errors import MemoryBudgetError, warn
 from safefit._memory.graph import rewrite
 from safefit._memory.host import HOST, HOST_SLACK
 from safefit._memory.reclaim import reclaim_everything
 from safefit._memory.run import Run
-from safefit._memory.sizes import MIB, MemoryLimit, parse_limit
+from safefit._memory.sizes import MIB, MemoryLimit, format_bytes, parse_limit
 from safefit._memory.tracebacks import unpinning
 from safefit._tensors.accelerator import pool_of, preserved_random_state
 from safefit._tensors.caches import collect_young
@@ -28,7 +31,18 @@ from safefit._tensors.peaks import peak_of
 from safefit._tensors.probing import scratch_copy
 from safefit._tensors.solves import chunked_solves
 
-_UPSTREAM = inspect.signature(optimize.optimize_acqf)
+
+def _botorchs_own() -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """Find BoTorch's function, even if its name now holds a wrapper that leads back to safefit's."""
+    home = optimize
+    if getattr(home.optimize_acqf, "__globals__", None) is not vars(home):
+        spec = optimize.__spec__
+        spec.loader.exec_module(home := importlib.util.module_from_spec(spec))  # type: ignore[union-attr, arg-type]
+    return home.optimize_acqf
+
+
+_upstream = _botorchs_own()
+_UPSTREAM = inspect.signature(_upstream)
 # On the host, scoring more raw samples at once than this holds is no faster.
 _AMPLE_ON_HOST = 128 * MIB
 _TRIAL_BATCH = 8
@@ -45,7 +59,9 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
     It differs from BoTorch's in these ways:
 
     1. `init_batch_limit` and `batch_limit`, unless they are in `options`, are sized to fit in `memory_limit`, and are
-       halved if memory runs out all the same. So is the knowledge gradient's `raw_inner_samples`.
+       halved if memory runs out all the same. So is the knowledge gradient's `raw_inner_samples`. The sizes come from
+       trying a copy of the function. One that is no Module is tried only if `memory_limit` is given, as it may have
+       state that a copy shares. If the trial is left out or fails, the sizes start as BoTorch's.
     2. The models' caches are dropped and memory is released at the end, also after an error.
 
     Args:
@@ -53,33 +69,43 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
     """
     call = _UPSTREAM.bind(*args, **kwargs)
     given = call.arguments
-    functions = [f for f in (given["acq_function"], *(given.get("acq_function_sequence") or ())) if f is not None]
-    device, options = given["bounds"].device, dict(given.get("options") or {})
-    one_by_one = given.get("sequential") and given["q"] > 1
-    pending = [(function, getattr(function, "X_pending", None)) for function in functions if one_by_one]
+    limit, options = parse_limit(memory_limit), given.get("options") or {}
+    sequence = given.get("acq_function_sequence") or [given["acq_function"]]
+    if not (isinstance(given["bounds"], Tensor) and isinstance(options, Mapping) and isinstance(sequence, Iterable)):
+        return _upstream(*args, **kwargs)  # It says what is wrong.
+    functions, device = list(sequence), given["bounds"].device
+    pending = [(function, getattr(function, "X_pending", None)) for function in functions if given.get("sequential")]
 
     def drop_caches() -> None:
         rewrite(functions, [DropCaches()])
 
-    with Run(pool_of(device), parse_limit(memory_limit), tidy=drop_caches) as run, chunked_solves(device.type != "cpu"):
+    with Run(pool_of(device), limit, tidy=drop_caches) as run, chunked_solves(device.type != "cpu"):
         garbage = _Garbage(functions, run)
-        limits = _Limits(given, options, run, garbage)
+        limits = _Limits(given, dict(options), run, garbage)
 
         def attempt() -> tuple[Tensor, Tensor | None]:
-            sized = dict(limits.sized_for(functions))
+            sized = dict(limits.sized_for(functions, tries_any=limit.given))
             if (inner := sized.pop("raw_inner_samples", _INNER_SAMPLES)) < _INNER_SAMPLES:
                 given["ic_generator"] = functools.partial(_knowledge_gradient_starts, inner)
-            given["options"] = sized | options
+            if sized:
+                given["options"] = {**sized, **options}
             with garbage.collected_between_calls():
-                return optimize.optimize_acqf(*call.args, **call.kwargs)
+                return _upstream(*call.args, **call.kwargs)
 
         def shrink() -> None:
             limits.halve()
-            for function, points in pending:  # The attempt that failed has left its first candidates pending.
-                function.set_X_pending(points)
+            for function, points in pending:  # The attempt that failed may have left its first candidates pending.
+                if getattr(function, "X_pending", None) is not points:
+                    function.set_X_pending(points)
             drop_caches()
 
-        return with_backoff(attempt, shrink, run.pool)
+        result = with_backoff(attempt, shrink, run.pool)
+    if limits.obstacle and run.budget is not None and run.report.peak_bytes > run.budget:
+        warn(
+            f"optimize_acqf took {format_bytes(run.report.peak_bytes)}, and {format_bytes(run.budget)} was allowed. "
+            f"Its batches could not be sized: {limits.obstacle}. Set init_batch_limit and batch_limit in options."
+        )
+    return result
 
 
 optimize_acqf.__signature__ = _UPSTREAM.replace(  # type: ignore[attr-defined]
@@ -101,7 +127,7 @@ class _Garbage:
     def __init__(self, functions: list[Any], run: Run) -> None:
         assert run.budget is not None
         self.always = False
-        self._functions, self._pool = functions, run.pool
+        self._functions, self._pool = list(filter(_is_module, functions)), run.pool
         self._allowed, self._floor = min(_GARBAGE_SHARE * run.budget, _MOST_GARBAGE), run.pool.used()
 
     def collect(self, *_: Any) -> None:
@@ -118,28 +144,59 @@ class _Garbage:
     def collected_between_calls(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             for function in self._functions:
-                hooks.enter_context(function.register_forward_pre_hook(self.collect))
+                hooks.enter_context(Module.register_forward_pre_hook(function, self.collect))
             yield
 
 
 class _Limits:
-    """The options that the user left open."""
+    """The options that the user left open.
+
+    Attributes:
+        obstacle: Why they could not be sized, if so.
+    """
 
     def __init__(self, given: dict[str, Any], options: dict[str, Any], run: Run, garbage: _Garbage) -> None:
         assert run.budget is not None
         self._given, self._options, self._run, self._budget = given, options, run, run.budget
         self._limits: dict[str, int] | None = None
         self._garbage = garbage
+        self.obstacle: str | None = None
 
-    def sized_for(self, functions: list[Any]) -> dict[str, int]:
+    def sized_for(self, functions: list[Any], tries_any: bool) -> dict[str, int]:
+        """Measure at the first call. Unless `tries_any`, only Modules are tried."""
         if self._limits is None:
-            with preserved_random_state(self._given["bounds"].device):
-                each = [self._measure(function) for function in functions]
-            self._limits = {name: min(limits.get(name, size) for limits in each) for name, size in each[0].items()}
+            if tries_any or all(map(_is_module, functions)):
+                self._limits = self._probe(functions)
+            else:
+                self._limits, self.obstacle = {}, "a function that is no Module is tried only with a memory_limit"
         return self._limits
 
+    def _probe(self, functions: list[Any]) -> dict[str, int]:
+        try:
+            # What the function says of points that BoTorch never chose is of no use to the caller.
+            with preserved_random_state(self._given["bounds"].device), warnings.catch_warnings(action="ignore"):
+                each = [self._measure(function) for function in functions]
+        except Exception as error:  # If the call itself is at fault, BoTorch will say so.
+            if isinstance(error, MemoryError) or is_out_of_memory(error):
+                raise
+            self.obstacle = f"at a trial point, the function raised {error!r}"
+            return {}
+        return {name: min(limits.get(name, size) for limits in each) for name, size in each[0].items()}
+
+    def _unsized(self) -> dict[str, int]:
+        """BoTorch's own values for the limits that are open."""
+        given = self._given
+        if "batch_limit" in self._options:  # BoTorch takes it for init_batch_limit too.
+            return {}
+        limits = {}
+        if not given.get("nonlinear_inequality_constraints"):  # With those, BoTorch takes one at a time.
+            limits["batch_limit"] = given["num_restarts"]
+        if "init_batch_limit" not in self._options and given.get("raw_samples"):
+            limits["init_batch_limit"] = given["raw_samples"]
+        return limits
+
     def halve(self) -> None:
-        limits = self._limits or {}
+        limits = self._limits or (self._unsized() if self.obstacle else {})
         halved = {name: max(self._least(name), size // 2) for name, size in limits.items()}
         if halved == limits and self._garbage.always:
             raise self._run.ran_out("Free some memory, or lower q or the number of samples.")
@@ -150,8 +207,8 @@ class _Limits:
 
     def _measure(self, function: Any) -> dict[str, int]:
         """Try a scratch copy, so that the function's own samples and the candidates stay upstream's."""
-        given, options = self._given, self._options
-        if "batch_limit" in options:  # BoTorch takes it for init_batch_limit too.
+        given, options, limits = self._given, self._options, self._unsized()
+        if "batch_limit" in options:
             return {}
         twin, q = scratch_copy(function), given["q"]
         one_shot = isinstance(twin, OneShotAcquisitionFunction)
@@ -171,12 +228,12 @@ class _Limits:
         room = int((1 - _GARBAGE_SHARE) * self._budget) - min(first, max(0, self._run.pool.used() - start))
         if first > self._budget:
             raise MemoryBudgetError(first, self._budget, "Raise memory_limit, or lower q or the number of samples.")
-        limits = {}
-        if not given.get("nonlinear_inequality_constraints"):  # With those, BoTorch takes one at a time.
-            limits["batch_limit"] = self._most(with_gradient, room, given["num_restarts"])
-        if "init_batch_limit" not in options and given.get("raw_samples"):
+        if "batch_limit" in limits:
+            step = with_gradient if options.get("with_grad", True) else score
+            limits["batch_limit"] = self._most(step, room, limits["batch_limit"])
+        if "init_batch_limit" in limits:
             ample = min(room, _AMPLE_ON_HOST) if self._run.pool is HOST else room
-            limits["init_batch_limit"] = self._most(score, max(ample, first), given["raw_samples"], first)
+            limits["init_batch_limit"] = self._most(score, max(ample, first), limits["init_batch_limit"], first)
         if isinstance(twin, qKnowledgeGradient) and not (options.get("raw_inner_samples") or given.get("ic_generator")):
             inner = torch.no_grad()(lambda count: twin.model.posterior(self._points(count, 1)).mean)
             limits["raw_inner_samples"] = max(self._least("raw_inner_samples"), self._most(inner, room, _INNER_SAMPLES))
@@ -201,11 +258,20 @@ class _Limits:
         return int(peak * (HOST_SLACK if self._run.pool is HOST else 1))
 
     def _points(self, count: int, q: int) -> Tensor:
+        """The caller's own starting points if there are any, as those meet the constraints."""
+        starts = self._given.get("batch_initial_conditions")
+        if starts is not None and starts.shape[1:-1] == (q,):
+            return starts.detach()[[index % len(starts) for index in range(count)]]
         lower, upper = self._given["bounds"].nan_to_num(posinf=1, neginf=0)
         points = lower + (upper - lower) * torch.rand(count, q, len(lower)).to(lower)
         for feature, value in (self._given.get("fixed_features") or {}).items():
             points[..., feature] = torch.as_tensor(value).flatten()[0].item()
         return points
+
+
+def _is_module(function: object) -> bool:
+    """Whether it is a Module whose `__init__` has run. BoTorch asks no more of a function than that it be callable."""
+    return "_forward_pre_hooks" in getattr(function, "__dict__", ())
 
 
 def _if_any(tensor: Tensor | None) -> list[Tensor]:

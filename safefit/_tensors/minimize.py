@@ -58,11 +58,13 @@ def torch_minimize(
         BoTorch's `OptimizationResult`; or, if BoTorch has not been imported, an object with the same fields.
     """
 
+    tensors = _tensors_in(parameters).values()
+
     def drop_gradients() -> None:
-        for parameter in parameters.values():
+        for parameter in tensors:
             parameter.grad = None
 
-    device = computing_device(parameters.values())
+    device = computing_device(tensors)
     with Run(pool_of(device), tidy=drop_gradients), chunked_solves(device.type != "cpu"):
         return minimize(
             closure, parameters, bounds, callback, optimizer, scheduler, step_limit, timeout_sec, stopping_criterion
@@ -120,7 +122,7 @@ def minimize(
                 current = result(OptimizationStatus.STOPPED, "due to `stopping_criterion`")
             if timeout_sec is not None and runtime >= timeout_sec:
                 current = result(OptimizationStatus.STOPPED, f"due to timeout after {runtime} seconds")
-            if callback is not None:
+            if callback:
                 callback(parameters, current)
             if current.status != OptimizationStatus.RUNNING:  # A callback may stop the loop by setting the status.
                 current.runtime = time.monotonic() - started
@@ -132,15 +134,24 @@ def minimize(
     return result(OptimizationStatus.STOPPED, f"after reaching step_limit={step_limit}")
 
 
+def _tensors_in(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Beside a ready optimiser, BoTorch only hands `parameters` on to the callback, so they may be anything."""
+    named = parameters.items() if hasattr(parameters, "items") else ()
+    return {name: value for name, value in named if isinstance(value, Tensor)}
+
+
 def _storing_gradients(closure: Closure, parameters: dict[str, Tensor]) -> Callable[[], Tensor]:
     """Optimisers read `.grad`, which a closure that calls `torch.autograd.grad` never sets."""
     never_set: set[str] = set()
+    tensors = _tensors_in(parameters)
 
     def evaluate() -> Tensor:
-        loss, *rest = closure()
-        gradients = rest[0] if rest and isinstance(rest[0], Sequence) and len(rest[0]) == len(parameters) else ()
-        for (name, parameter), gradient in zip(parameters.items(), gradients, strict=False):
-            if gradient is not None and (parameter.grad is None or name in never_set):
+        returned = closure()
+        loss, *rest = returned[0], *returned[1:2]
+        gradients = rest[0] if rest and isinstance(rest[0], Sequence) and len(rest[0]) == len(tensors) else ()
+        for (name, parameter), gradient in zip(tensors.items(), gradients, strict=False):
+            fits = isinstance(gradient, Tensor) and gradient.shape == parameter.shape
+            if fits and (parameter.grad is None or name in never_set):
                 never_set.add(name)
                 parameter.grad = gradient.detach()
         return loss

@@ -13,7 +13,7 @@ from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrateg
 import safefit
 from safefit._tensors.caches import instances_of
 from tests.support import zoo
-from tests.support.tools import allocated
+from tests.support.tools import allocated, python
 from tests.support.versions import has
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -146,3 +146,55 @@ def test_a_wrapped_analytic_function():
     function, bounds = acquisition.FixedFeatureAcquisitionFunction(base, 2, [1], [0.5]), torch.eye(2)[:, 1:].double()
     ours, theirs = (f(function, bounds, 1, 2, 16)[1] for f in (safefit.optimize_acqf, botorch.optim.optimize_acqf))
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-3)
+
+
+UNIT_SQUARE = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
+
+
+def test_it_can_be_assigned_over_upstreams_name(monkeypatch):
+    """The knowledge gradient calls that name again for its starting points."""
+    expected = optimised(botorch.optim.optimize_acqf, "kg")
+    for module in (botorch.optim, botorch.optim.optimize):
+        monkeypatch.setattr(module, "optimize_acqf", safefit.optimize_acqf)
+    torch.testing.assert_close(optimised(botorch.optim.optimize_acqf, "kg"), expected)
+
+
+def test_a_wrapper_can_be_assigned_before_the_first_use():
+    script = """
+import botorch.optim, safefit, torch
+def limited(*args):
+    return safefit.optimize_acqf(*args, memory_limit="1GiB")
+botorch.optim.optimize_acqf = botorch.optim.optimize.optimize_acqf = limited
+print(limited(lambda X: -(X - 0.25).square().sum((1, 2)), torch.eye(2)[:, 1:].double(), 1, 2, 8)[0].item())
+"""
+    assert float(python(script).split()[-1]) == pytest.approx(0.25, abs=1e-4)
+
+
+def test_with_a_limit_a_lambda_is_sized_too(options_used):
+    function = FUNCTIONS["nei"](*zoo.data(40))
+    safefit.optimize_acqf(lambda X: function(X), UNIT_SQUARE, 2, 4, 64, {"maxiter": 2}, memory_limit="3MiB")
+    assert options_used[0]["init_batch_limit"] < 64
+
+
+def test_a_function_that_was_not_tried_still_backs_off():
+    def function(X):
+        if len(X) > 2:
+            raise torch.OutOfMemoryError
+        return -(X - 0.25).square().sum((1, 2))
+
+    candidate, _ = safefit.optimize_acqf(function, UNIT_SQUARE, 1, 4, 8)
+    torch.testing.assert_close(candidate, torch.full_like(candidate, 0.25), atol=1e-4, rtol=0)
+
+
+def test_a_budget_that_is_passed_for_want_of_a_trial_warns(simulated):
+    def function(X):
+        if (X > 0.5).any():
+            raise ArithmeticError
+        return -(X - 0.25).square().sum((1, 2)) + X.new_zeros(10**5).sum()
+
+    def starts(q, num_restarts, **_):
+        return torch.full((num_restarts, q, 2), 0.25, dtype=torch.float64).to("simulated")
+
+    bounds = (100 * UNIT_SQUARE).to("simulated")
+    with pytest.warns(UserWarning, match="could not be sized.*ArithmeticError"):
+        safefit.optimize_acqf(function, bounds, 1, 1, 4, ic_generator=starts, memory_limit="100KiB")
