@@ -119,7 +119,7 @@ class _Safe:
         kind = type(self)
         if kind.__module__ == "safefit":
             kind = getattr(upstream, kind.__name__)
-        return str(upstream.XGBModel._get_doc_link(object.__new__(kind)))  # type: ignore[arg-type]
+        return str(upstream.XGBModel._get_doc_link(object.__new__(kind)))
 
     def get_xgb_params(self) -> dict[str, Any]:
         """The parameters for the native library, which knows nothing of safefit's."""

@@ -37,7 +37,7 @@ def _botorchs_own() -> Callable[..., tuple[Tensor, Tensor | None]]:
     home = optimize
     if getattr(home.optimize_acqf, "__globals__", None) is not vars(home):
         spec = optimize.__spec__
-        spec.loader.exec_module(home := importlib.util.module_from_spec(spec))  # type: ignore[union-attr, arg-type]
+        spec.loader.exec_module(home := importlib.util.module_from_spec(spec))
     return home.optimize_acqf
 
 

@@ -27,7 +27,8 @@ def signature_of(value: object) -> str:
     - A function counts by its code, its defaults, and the variables that it captures or reads from its module. Its
       name, file and line do not count.
     - A class counts by its name, and by its methods and constants unless it is of an installed library.
-    - torch's Modules and Parameters count by class and shape, because training changes their values.
+    - torch's Modules and Parameters count by class and shape, because training changes their values. A Module's
+      public numbers and strings count too, such as the `delta` of a Huber loss.
     - Any other object counts by its class and the state that pickle would store. A file or a lock has none.
 
     The nearest 200,000 objects are read. Take the digest before the work starts, as a callback's state counts too.
@@ -80,7 +81,7 @@ def _parts_of(item: object, most: int) -> Iterable[object]:
     if isinstance(item, np.ndarray) and not isinstance(item, np.ma.MaskedArray):
         return str(item.dtype), item.shape, item.ravel().tolist() if item.dtype.hasobject else _array_digest(item)
     if torch is not None and isinstance(item, torch.nn.Module):
-        return type(item), [type(part) for part in item.modules()], list(item.parameters())
+        return [(type(part), _settings_of(part)) for part in item.modules()], list(item.parameters())
     if torch is not None and isinstance(item, torch.nn.Parameter):
         return "Parameter", tuple(item.shape)
     if torch is not None and isinstance(item, torch.Tensor):
@@ -94,6 +95,8 @@ def _parts_of(item: object, most: int) -> Iterable[object]:
     if isinstance(item, dict | types.MappingProxyType) and type(item) in (dict, types.MappingProxyType):
         keys = sorted(item) if all(type(key) is str for key in item) else list(item)
         return "dict", keys, [item[key] for key in keys]
+    if "__wrapped__" in getattr(item, "__dict__", ()) and _is_of_a_library(type(item)):
+        return type(item), vars(item)["__wrapped__"]  # A cache or a compiler, whose own state changes nothing.
     reducer = copyreg.dispatch_table.get(type(item))
     state = reducer(item) if reducer else item.__reduce_ex__(4)
     if isinstance(state, str):  # A function written in C.
@@ -102,7 +105,7 @@ def _parts_of(item: object, most: int) -> Iterable[object]:
 
 
 def _parts_of_class(kind: type) -> Iterable[object]:
-    if _is_installed(getattr(sys.modules.get(kind.__module__), "__dict__", {})):
+    if _is_of_a_library(kind):
         return [_name_of(kind)]
     members = {
         name: member
@@ -140,6 +143,15 @@ def _is_installed(namespace: Mapping[str, object]) -> bool:
     return is_library or "site-packages" in file or "dist-packages" in file
 
 
+def _is_of_a_library(kind: type) -> bool:
+    return _is_installed(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+
+
+def _settings_of(module: "torch.nn.Module") -> dict[str, object]:
+    public = ((name, value) for name, value in vars(module).items() if not name.startswith("_") and name != "training")
+    return {name: value for name, value in public if isinstance(value, int | float | str)}
+
+
 def _name_of(kind: type) -> str:
     return f"{kind.__module__.partition('.')[0]}.{kind.__qualname__}"
 
@@ -162,5 +174,5 @@ def _tensor_digest(tensor: "torch.Tensor") -> bytes:
     for chunk in rows.split(max(1, _CHUNK_VALUES * len(rows) // max(1, rows.numel()))):
         flat = torch.empty(chunk.numel(), dtype=chunk.dtype, device="cpu")
         flat.view(chunk.shape).copy_(chunk)
-        digest.update(flat.view(torch.uint8).numpy())
+        digest.update(flat.view(torch.uint8).numpy().data)
     return digest.digest()

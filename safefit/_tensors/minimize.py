@@ -150,8 +150,8 @@ def _storing_gradients(closure: Closure, parameters: dict[str, Tensor]) -> Calla
         loss, *rest = returned[0], *returned[1:2]
         gradients = rest[0] if rest and isinstance(rest[0], Sequence) and len(rest[0]) == len(tensors) else ()
         for (name, parameter), gradient in zip(tensors.items(), gradients, strict=False):
-            fits = isinstance(gradient, Tensor) and gradient.shape == parameter.shape
-            if fits and (parameter.grad is None or name in never_set):
+            is_wanted = parameter.grad is None or name in never_set
+            if is_wanted and isinstance(gradient, Tensor) and gradient.shape == parameter.shape:
                 never_set.add(name)
                 parameter.grad = gradient.detach()
         return loss

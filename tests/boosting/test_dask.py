@@ -145,6 +145,25 @@ def test_independent_fits_share_the_memory_and_keep_none(client):
     assert max(sizes) - sorted(sizes)[2] < 4 * 2**20
 
 
+def test_a_finished_checkpoint_answers_only_its_own_call(client, data, tmp_path):
+    def fit(rate, patience=None, **options):
+        callbacks = [xgboost.callback.LearningRateScheduler(lambda _: rate)]
+        callbacks += [xgboost.callback.EarlyStopping(rounds=patience)] if patience else []
+        model = safefit.XGBRegressor(callbacks=callbacks, **FEW)
+        return model.fit(*data, eval_set=[(data[0], -data[1])], verbose=False, **options)
+
+    path = tmp_path / "fit.ckpt"
+    fit(0.5, checkpoint=path)
+    with pytest.raises(ValueError, match="finished, and were grown when callbacks had other code"):
+        fit(0.1, checkpoint=path)
+    with pytest.raises(ValueError, match=r"other data.*feature_weights"):
+        fit(0.5, checkpoint=path, feature_weights=[1, 2, 3, 4])
+    resumed, expected = fit(0.5, 2, checkpoint=path), fit(0.5, 2)
+    assert safefit.report(resumed).resumed_at == resumed.get_booster().num_boosted_rounds() == 3
+    np.testing.assert_allclose(resumed.predict(X), expected.predict(X), atol=1e-5)
+    assert shifts_left(client) == 0
+
+
 def test_a_lost_worker_is_an_error_and_the_fit_resumes(client, data, tmp_path):
     path, victim = tmp_path / "fit.ckpt", min(client.nthreads())
 

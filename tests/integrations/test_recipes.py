@@ -23,6 +23,18 @@ def test_an_optuna_study_prunes_what_does_not_fit():
     assert set(states) == {"COMPLETE", "PRUNED"}
 
 
+def test_an_optuna_study_prunes_trees_that_outgrow_the_budget():
+    check = """
+import numpy as np
+X, y = np.random.default_rng(0).integers(16, size=(60_000, 5)), np.random.default_rng(1).integers(2, size=60_000)
+try:
+    objective(optuna.trial.FixedTrial({"n_estimators": 300, "max_depth": 11, "learning_rate": 0.03}))
+except optuna.TrialPruned as reason:
+    print(reason)
+"""
+    assert python(OPTUNA + check).splitlines()[-1].startswith("Training stopped after")
+
+
 def test_shap_values_are_those_of_upstreams_model():
     check = """
 import numpy as np, xgboost

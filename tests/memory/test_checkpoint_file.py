@@ -1,5 +1,7 @@
+import errno
 import json
 import os
+import pathlib
 import random
 import zipfile
 
@@ -42,6 +44,17 @@ def test_damage_is_refused_or_harmless(path):
         except ValueError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+def test_a_probe_that_fails_on_a_full_disk_leaves_no_file(tmp_path, monkeypatch):
+    def full(path, _):
+        path.touch()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(pathlib.Path, "write_bytes", full)
+    with pytest.raises(OSError, match="cannot be written: No space"):
+        Checkpoint(tmp_path / "fit.ckpt", "fit", IDENTITY)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_newer_version_is_refused(path):

@@ -27,6 +27,7 @@ values = [
     None, 1, 1.0, True, "1", b"1", [1], (1,), {1}, {"a", "b", "c"}, {"a": 1}, {"a": 2}, {"b": 1}, [[1], 2], [1, [2]],
     np.zeros(4), np.zeros((2, 2)), np.zeros(4, "f4"), np.eye(2), np.array(["a", None]), np.array(["b", None]),
     np.float32(1), np.float32(2), np.random.default_rng(0), np.random.default_rng(1), np.sin, np.cos, math.sin,
+    functools.cache(scaled(1)), functools.cache(scaled(2)),
     scaled(1), scaled(2), scaled(np.ones(3)), lambda x: x + 1, lambda x: x + 2, lambda x: x - 1, lambda x, y=1: x,
     lambda x, y=2: x, lambda x: np.sin(x), lambda x: np.cos(x), functools.partial(max, 1), functools.partial(max, 2),
     Rule, Rule(1), Rule(2), Rule(1).check, Rule(2).check, collections.deque([1]), collections.deque([2]),
@@ -60,9 +61,9 @@ def test_the_globals_helpers_and_methods_that_a_function_uses_count():
 
 
 def test_data_counts_by_value_whatever_its_layout():
-    table = np.arange(300_000.0).reshape(-1, 3)
+    table = np.arange(150_000.0).reshape(-1, 3)
     changed = table.copy()
-    changed[70_000, 1] = 0
+    changed[49_000, 1] = 0
     for form in (np.asarray, torch.as_tensor, pd.DataFrame, np.ndarray.tolist, lambda x: torch.tensor(x).to_sparse()):
         assert signature_of(form(table)) == signature_of(form(table.copy())) != signature_of(form(changed))
     for form in (np.asarray, torch.as_tensor):
@@ -78,6 +79,8 @@ def test_training_a_captured_module_changes_nothing():
 
     first, second, wider = (signature_of(loss_of(torch.nn.Linear(2, width))) for width in (1, 1, 2))
     assert first == second != wider
+    loss = torch.nn.HuberLoss(delta=1.0)
+    assert signature_of(loss) == signature_of(loss.eval()) != signature_of(torch.nn.HuberLoss(delta=2.0))
 
 
 def test_cycles_depth_and_what_has_no_state_come_to_an_end():
