@@ -10,6 +10,7 @@ NAMES = (
     "matrix_free",
     "exact_budgets",
     "variational",
+    "raw_data",
     "prediction",
     "loops",
     "boosting",

@@ -5,13 +5,13 @@ proportion to the spread of the data.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from gpytorch import Module as GPyTorchModule
-from gpytorch.means import Mean
-from gpytorch.variational import _VariationalDistribution
+from gpytorch.means import ConstantMean, LinearMean, Mean
+from gpytorch.variational import UnwhitenedVariationalStrategy, _VariationalDistribution
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -19,6 +19,7 @@ from safefit._tensors.minimize import Bounds
 
 _VARIATIONAL_SCALE = 0.3
 _NETWORK_SCALE = 0.1
+_MIXING_SCALE = 0.5
 
 
 class Chart(NamedTuple):
@@ -33,23 +34,36 @@ class Coordinates:
     """Free tensors that stand for the named parameters of `mll`.
 
     Args:
-        target_spread: The scale of the targets, and so of the mean.
+        target_spread: The scale of the targets or of each latent function, and so of the mean.
         inducing_scale: How far a unit step moves an inducing point, as a share of their spread.
     """
 
     def __init__(
-        self, mll: Any, parameters: dict[str, Tensor], target_spread: float = 1.0, inducing_scale: float = 0.2
+        self, mll: Any, parameters: dict[str, Tensor], target_spread: Tensor | float = 1.0, inducing_scale: float = 0.2
     ) -> None:
         owners = {
             id(p): (module, name) for module in mll.modules() for name, p in module.named_parameters(recurse=False)
         }
         self.parameters = parameters
-        self.charts = {}
+        self.charts: dict[str, Chart] = {}
+        self.scales: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             module, own_name = owners.get(id(parameter), (None, name))
-            self.charts[name] = _chart_for(parameter, module, own_name, target_spread, inducing_scale)
+            chart = _logarithmic_chart(parameter, module, own_name)
+            if chart is None:
+                spread = torch.as_tensor(target_spread)
+                self.rescale({name: _scale_of(mll, parameter.detach(), module, own_name, spread, inducing_scale)})
+            else:
+                self.charts[name] = chart
         self.free = {name: torch.empty_like(parameter, requires_grad=False) for name, parameter in parameters.items()}
         self.read_values()
+
+    def rescale(self, scales: Mapping[str, Tensor | float]) -> None:
+        """Set how far a unit step moves these parameters. A resumed fit keeps the `scales` that it began with."""
+        for name, scale in scales.items():
+            like = self.parameters[name]
+            self.scales[name] = torch.as_tensor(scale, dtype=like.dtype, device=like.device)
+            self.charts[name] = _linear(self.scales[name])
 
     def free_bounds(self, bounds: Bounds) -> Bounds:
         def mapped(name: str, bound: Tensor | float | None) -> Tensor | None:
@@ -82,24 +96,55 @@ class Coordinates:
             )
 
 
-def _chart_for(parameter: Tensor, module: Any, name: str, target_spread: float, inducing_scale: float) -> Chart:
-    if not isinstance(module, GPyTorchModule):
-        return _linear(_NETWORK_SCALE)
-    if isinstance(module, _VariationalDistribution):
-        return _linear(_VARIATIONAL_SCALE)
-    if name == "inducing_points" and parameter.dim() > 1 and parameter.size(-2) > 1:
-        spread = parameter.detach().std(dim=-2, keepdim=True)
-        return _linear(inducing_scale * torch.where(spread > 0, spread, 1.0))
-    constraint = module.constraint_for_parameter_name(name)
+def _logarithmic_chart(parameter: Tensor, module: Any, name: str) -> Chart | None:
+    constraint = module.constraint_for_parameter_name(name) if isinstance(module, GPyTorchModule) else None
     if constraint is not None and not constraint.enforced and bool((constraint.lower_bound > 0).all()):
         floor = constraint.lower_bound.to(parameter)
         return Chart(lambda raw: torch.maximum(raw, floor).log(), torch.exp, logarithmic=True)
     if constraint is not None and constraint.enforced and _is_softplus(constraint):
         return Chart(_log_softplus, _inverse_log_softplus, logarithmic=True)
-    return _linear(target_spread if isinstance(module, Mean) and constraint is None else 1.0)
+    return None
 
 
-def _linear(scale: Tensor | float) -> Chart:
+def _scale_of(
+    mll: Any, parameter: Tensor, module: Any, name: str, target_spread: Tensor, inducing_scale: float
+) -> Tensor | float:
+    """How far a unit step moves a parameter that is not optimised as a logarithm."""
+    if not isinstance(module, GPyTorchModule):
+        return _NETWORK_SCALE
+    if isinstance(module, _VariationalDistribution):
+        unwhitened = any(isinstance(part, UnwhitenedVariationalStrategy) for part in mll.modules())
+        return _VARIATIONAL_SCALE * (float(target_spread.min()) if unwhitened else 1.0)
+    if name == "inducing_points" and parameter.dim() > 1 and parameter.size(-2) > 1:
+        spread = parameter.std(dim=-2, keepdim=True)
+        return inducing_scale * torch.where(spread > 0, spread, 1.0)
+    if name == "lmc_coefficients":
+        return _mixing_scale(mll, parameter, module.latent_dim - 1)
+    if name == "task_noise_covar_factor":
+        return _VARIATIONAL_SCALE * parameter.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+    if not isinstance(module, Mean) or module.constraint_for_parameter_name(name) is not None:
+        return 1.0
+    batch = target_spread.shape
+    scale = target_spread if parameter.shape[: len(batch)] == batch else target_spread.min()
+    scale = scale.reshape(scale.shape + (1,) * (parameter.dim() - scale.dim())).to(parameter)
+    points = next((part.inducing_points for part in mll.modules() if hasattr(part, "inducing_points")), None)
+    if isinstance(module, LinearMean) and name == "weights" and points is not None:
+        size = points.detach().reshape(-1, points.size(-1)).abs().mean(0).unsqueeze(-1)
+        return scale / torch.where(size > 0, size, 1.0) if len(size) == parameter.size(-2) else scale
+    return scale
+
+
+def _mixing_scale(mll: Any, coefficients: Tensor, latent_dim: int) -> Tensor:
+    """A coefficient moves in proportion to its task, and less if it also multiplies a large mean."""
+    size = coefficients.norm(dim=latent_dim, keepdim=True)
+    scale = _MIXING_SCALE * torch.where(size > 0, size, 1.0)
+    for module in mll.modules():
+        if isinstance(module, ConstantMean) and module.raw_constant.shape in ((), coefficients.shape[:-1]):
+            scale = scale / (1 + module.constant.detach().square()).sqrt().unsqueeze(-1)
+    return scale
+
+
+def _linear(scale: Tensor) -> Chart:
     return Chart(lambda raw: raw / scale, lambda free: free * scale)
 
 

@@ -17,6 +17,9 @@ from safefit._gp.lbfgs import scaled_minimize
 from safefit._gp.models import bounds_of, trainable
 from safefit._gp.variational.collapsed import Data, Optimum, backward_bound, best_q, prior_loss
 from safefit._gp.variational.diagnosis import warn_if_constant
+from safefit._gp.variational.initialization import initialize, is_untrained
+from safefit._gp.variational.jitter import Jitter, jitter_of, rounding_of
+from safefit._gp.variational.latents import spread_of, target_rows
 from safefit._gp.variational.noise import with_stored_noise
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._gp.variational.sampling import fair_sample, regrouped, sample_size
@@ -46,12 +49,22 @@ class ClosedFormFit:
             self._epoch, lambda b: sample_size(objective, b, _LARGEST_SAMPLE), self._team
         )
         objective.share_start()
-        self._spread = float(self._sample.targets.double().std().nan_to_num(1.0)) or 1.0
+        self._jitter = Jitter(objective, keeper, name)
+        targets = target_rows(gp.mll, self._sample)
+        self._spread = torch.ones(()) if targets is None else spread_of(targets)
 
     def applies(self) -> bool:
         return self._objective.guarded(torch.no_grad()(lambda: self._gp.describes(self._sample)))
 
     def run(self) -> tuple[OptimizationStatus, str]:
+        with self._jitter.kept():
+            most_rows = self._fit()
+            self._jitter.try_default()
+        warn_if_constant(self._objective, self._sample)
+        searched = f"more steps on {most_rows:,} rows would not pay" if most_rows else "nothing else is to be fitted"
+        return OptimizationStatus.SUCCESS, f"q(u) is optimal for all {self._total:,} rows, and {searched}"
+
+    def _fit(self) -> int:
         sizes = stage_sizes(self._inducing, self._sample.rows, self._total)
         try:
             most_rows = self._optimise(sizes) if self._parameters else 0
@@ -62,9 +75,7 @@ class ClosedFormFit:
             raise
         if not math.isfinite(self._run.loss or 0):
             raise NanError("The loss is not finite.")
-        warn_if_constant(self._objective, self._sample)
-        searched = f"more steps on {most_rows:,} rows would not pay" if most_rows else "nothing else is to be fitted"
-        return OptimizationStatus.SUCCESS, f"q(u) is optimal for all {self._total:,} rows, and {searched}"
+        return most_rows
 
     def _optimise(self, sizes: list[int]) -> int:
         """Returns the most rows that a stage used."""
@@ -75,7 +86,11 @@ class ClosedFormFit:
         schedule, rows_so_far, self._used = Schedule(), 0, stages[0][1]
         state = self._keeper.recall(self._entry)
         if state is None:
-            self._choose_start(self._data(sizes[0]))
+            if untrained := is_untrained(self._gp.mll):
+                initialize(self._objective, self._sample, self._parameters.values())
+            self._jitter.follow(self._sample)
+            if untrained:
+                self._choose_start(self._data(sizes[0]))
             first = 0
         else:
             first, rows_so_far, schedule.left = state["stage"], state["rows"], state["allowance"]
@@ -128,8 +143,8 @@ class ClosedFormFit:
         loss, slack = backward_bound(self._gp, self._used_points, data)
         # The bound is computed in float64, but the model will predict in its own dtype. There, a signal variance far
         # above the data's makes rounding errors that are larger than the jitter, so the search is kept from it.
-        rounding = 4 * torch.finfo(self._points.dtype).eps * math.sqrt(self._inducing)
-        highest = max(self._gp.strategy.jitter_val / rounding, 2 * self._spread**2)
+        safe = jitter_of(self._gp.strategy).squeeze(-1) / rounding_of(self._gp.strategy)
+        highest = torch.maximum(safe, 2 * self._spread.to(safe) ** 2)
         variance = self._gp.strategy.model.forward(self._points[..., :8, :]).lazy_covariance_matrix.diagonal()
         penalty = 0.1 * (variance.mean(-1) / highest).log().relu().square().sum()
         if penalty.requires_grad and bool(penalty > 0):
@@ -145,8 +160,7 @@ class ClosedFormFit:
     def _choose_start(self, data: Data) -> None:
         """Inducing points that are repeated, or all from one corner of sorted data, are a trap for a local search."""
         points, x = self._points, self._sample.inputs[0]
-        untrained = not bool(self._gp.strategy.variational_params_initialized)
-        if not (points.requires_grad and untrained and self._sample.rows >= self._inducing and x.dim() <= points.dim()):
+        if not (points.requires_grad and self._sample.rows >= self._inducing and x.dim() <= points.dim()):
             return
         given, given_loss = points.clone(), self._loss_at_start(data)
         points.copy_(x[..., -self._inducing :, :])

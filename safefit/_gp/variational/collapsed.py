@@ -16,6 +16,7 @@ from torch import Tensor
 from safefit._gp.batches import Batch
 from safefit._gp.exact.tiles import spans
 from safefit._gp.team import Team
+from safefit._gp.variational.jitter import jitter_of
 from safefit._gp.variational.sparse import Rows, SparseGP
 from safefit._tensors.descent import backward_where_needed
 
@@ -55,7 +56,7 @@ class Optimum(NamedTuple):
 
 @torch.no_grad()
 def best_q(gp: SparseGP, factor: Tensor, points: Tensor, data: Data) -> Optimum:
-    shape, count, jitter = gp.q.batch_shape, factor.size(-1), gp.strategy.jitter_val
+    shape, count, jitter = gp.q.batch_shape, factor.size(-1), jitter_of(gp.strategy)
     gram, pull = factor.new_zeros(*shape, count, count), factor.new_zeros(*shape, count, 1)
     fit, prior_variance, rows = factor.new_zeros(()), factor.new_zeros(()), 0
     for batch in data.chunks():

@@ -52,11 +52,11 @@ def _gains_if_known(objective: VariationalObjective, sample: Batch) -> list[floa
 
 def _gains(objective: VariationalObjective, sample: Batch) -> Tensor:
     """For each output, how much better than a constant it is predicted, in nats a row."""
-    mll = scratch_copy(objective.mll).eval()
+    mll, module = (each.eval() for each in scratch_copy((objective.mll, objective.module)))
     parts = list(objective.parts_of(sample, _PART_ROWS))
     means, variances, targets = [], [], []
     for part in parts:
-        output = mll.model(*part.inputs)
+        output = module(*part.inputs)
         axis = -len(output.event_shape)
         means.append(output.mean)
         targets.append(aligned_targets(part.targets, output, mll.likelihood))

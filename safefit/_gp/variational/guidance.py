@@ -2,10 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from safefit._gp.keeper import Keeper
+from safefit._gp.models import trainable
 from safefit._gp.objectives import Objective
 from safefit._gp.variational.diagnosis import warn_if_constant
+from safefit._gp.variational.initialization import initialize, is_untrained
+from safefit._gp.variational.jitter import Jitter
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._gp.variational.preview import preview
 
@@ -16,9 +20,11 @@ _MAY_STOP_ONE_RANK = ("timeout_sec", "callback", "stopping_criterion")
 
 @contextlib.contextmanager
 def guided_by_data(
-    objective: Objective | None, keeper: Keeper, name: str, settings: Mapping[str, object]
+    objective: Objective | None, keeper: Keeper, name: str, settings: Mapping[str, Any]
 ) -> Iterator[None]:
-    """Check what the steps inside have learned. It does nothing unless a variational GP is fitted from a loader.
+    """Start an untrained model from the data, and check what the steps inside have learned.
+
+    It does nothing unless a variational GP is fitted from a loader. An optimiser of the user's gets the model as it is.
 
     Args:
         name: Of the MLL, among those that `keeper` saves.
@@ -27,10 +33,22 @@ def guided_by_data(
     if not isinstance(objective, VariationalObjective) or objective.batches is None:
         yield
         return
-    steps_before = objective.run.steps
-    yield
-    long_enough = not settings or objective.run.steps - steps_before >= _FEWEST_STEPS_TO_JUDGE
-    # A rank that has stopped alone cannot start a pass with the others.
-    together = objective.team.size == 1 or not any(map(settings.get, _MAY_STOP_ONE_RANK))
-    if long_enough and together and not isinstance(objective.batches.loader, Iterator):
-        warn_if_constant(objective, preview(objective, on_record=False))
+    run, sample = objective.run, None
+    one_shot, steps_before = isinstance(objective.batches.loader, Iterator), run.steps
+    with (jitter := Jitter(objective, keeper, name)).kept():
+        is_ours = settings.get("optimizer") is None and settings.get("step_limit") != 0
+        if is_ours and keeper.recall(f"steps of {name}") is None and is_untrained(objective.mll):
+            sample = preview(objective, on_record=True)
+            parameters = settings.get("parameters") or trainable(objective.mll)
+            bounded = settings.get("bounds") or {}
+            initialize(objective, sample, [value for key, value in parameters.items() if key not in bounded])
+            jitter.follow(sample)
+        yield
+        # A rank that has stopped alone cannot go on with the others.
+        together = objective.team.size == 1 or not any(map(settings.get, _MAY_STOP_ONE_RANK))
+        if together and not settings:  # A fit that was cut short may be taken further.
+            jitter.try_default()
+    if not together or (settings and run.steps - steps_before < _FEWEST_STEPS_TO_JUDGE):
+        return
+    if sample is not None or not one_shot:
+        warn_if_constant(objective, sample or preview(objective, on_record=False))

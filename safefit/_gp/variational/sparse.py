@@ -18,6 +18,7 @@ from safefit._gp.exact.stationary import Stationary, StationaryTiles, recognise
 from safefit._gp.exact.tiles import Tiling
 from safefit._gp.models import device_of
 from safefit._gp.shapes import aligned_targets
+from safefit._gp.variational.jitter import jitter_of
 from safefit._gp.variational.noise import noise_applied
 
 _GAUSSIAN = (
@@ -50,7 +51,7 @@ class SparseGP:
         if tuned is None:
             return prior.lazy_covariance_matrix.add_jitter(self.strategy.jitter_val).to_dense().double()
         covariance = _tuned_block(tuned, lazy_kernel(prior).x1, whole, whole)
-        return covariance + self.strategy.jitter_val * torch.eye(whole.stop, dtype=torch.float64, device=points.device)
+        return covariance + torch.diag_embed(jitter_of(self.strategy) * covariance.new_ones(whole.stop))
 
     def rows(self, points: Tensor, batch: Batch) -> Rows:
         x, count = batch.inputs[0], points.size(-2)
@@ -65,7 +66,7 @@ class SparseGP:
             variance = covariance[..., count:, count:].diagonal(dim1=-1, dim2=-2)
         mean = prior.mean[..., count:].expand(*self.q.batch_shape, -1)
         targets, noise = self._observations(mean.detach(), batch)
-        variance = (variance.double() + self.strategy.jitter_val).expand_as(mean)
+        variance = (variance.double() + jitter_of(self.strategy)).expand_as(mean)
         return Rows(cross, targets.double() - mean.double(), variance, noise.double().expand_as(mean))
 
     def describes(self, batch: Batch) -> bool:

@@ -9,6 +9,7 @@ from gpytorch.variational import (
     CholeskyVariationalDistribution,
     NaturalVariationalDistribution,
     TrilNaturalVariationalDistribution,
+    UnwhitenedVariationalStrategy,
     VariationalStrategy,
 )
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.optim import Adam, Optimizer
 
 from safefit._gp.coordinates import Coordinates
 from safefit._gp.models import is_variational
+from safefit._gp.variational.latents import inducing_strategy, prior_variance
 from safefit._gp.variational.natural import natural_step
 
 _ADAM_RATE = 0.05
@@ -31,6 +33,7 @@ class ScaledOptimizer(Optimizer):
     def __init__(self, mll: Any, parameters: dict[str, Tensor]) -> None:
         super().__init__(list(parameters.values()), {"lr": _ADAM_RATE})
         wanted = {id(parameter) for parameter in parameters.values()}
+        spread = _prior_spread(mll)
         self._gaussians: list[tuple[Tensor, Tensor, float]] = []
         self._already_natural: list[Tensor] = []
         for strategy in mll.modules() if is_variational(mll) else ():
@@ -42,19 +45,26 @@ class ScaledOptimizer(Optimizer):
             elif type(q) is CholeskyVariationalDistribution and not isinstance(mll.model, DeepGP):
                 # Whitened, a move of length 1 changes the function by at most one prior standard deviation.
                 radius = 1.0 if isinstance(strategy, VariationalStrategy) else math.sqrt(q.num_inducing_points)
+                radius *= float(spread.min()) if isinstance(strategy, UnwhitenedVariationalStrategy) else 1.0
                 self._gaussians.append((q.variational_mean, q.chol_variational_covar, radius))
         natural = {id(p) for p in self._already_natural} | {id(p) for *pair, _ in self._gaussians for p in pair}
         self.name = "natural gradients and Adam" if natural else "Adam"
         self._loss_scale = mll.num_data / mll.beta if natural else 1.0
-        self._coordinates = Coordinates(mll, {name: p for name, p in parameters.items() if id(p) not in natural})
+        self._coordinates = Coordinates(
+            mll, {name: p for name, p in parameters.items() if id(p) not in natural}, spread
+        )
         free = list(self._coordinates.free.values())
         self._adam = Adam(free, lr=_ADAM_RATE, betas=(0.9, 0.99)) if free else None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"adam": self._adam and self._adam.state_dict()}
+        return super().state_dict() | {
+            "adam": self._adam and self._adam.state_dict(),
+            "scales": self._coordinates.scales,
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.param_groups[0].update({key: value for key, value in saved["param_groups"][0].items() if key != "params"})
+        self._coordinates.rescale(saved.get("scales", {}))
         if self._adam is not None:
             self._adam.load_state_dict(saved["adam"])
 
@@ -77,3 +87,10 @@ class ScaledOptimizer(Optimizer):
             self._coordinates.read_gradients()
             self._adam.step()
             self._coordinates.write_values()
+
+
+def _prior_spread(mll: Any) -> Tensor:
+    """The standard deviation of each latent function, which is the scale of its mean."""
+    strategy = inducing_strategy(mll)
+    variance = None if strategy is None else prior_variance(strategy)
+    return torch.ones(()) if variance is None else variance.sqrt()

@@ -1,0 +1,248 @@
+"""Starting an untrained variational GP at the scales of its data.
+
+The libraries' defaults suit standardised data in a few dimensions. Here the mean, the lengthscales, the signal and
+noise variances and the coefficients of an LMC are taken from a sample, where they are still those defaults.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from gpytorch import means, settings
+from gpytorch.models import ApproximateGP
+from gpytorch.variational import LMCVariationalStrategy, UnwhitenedVariationalStrategy
+from linear_operator.utils.errors import NotPSDError
+from torch import Tensor
+
+from safefit._gp.batches import Batch
+from safefit._gp.models import dtype_of
+from safefit._gp.variational.defaults import Defaults, pooled
+from safefit._gp.variational.diagnosis import ADDITIVE_NOISE
+from safefit._gp.variational.jitter import NEGLIGIBLE_SHARE
+from safefit._gp.variational.latents import (
+    inducing_strategy,
+    mixing_for,
+    on_host,
+    prior_variance,
+    spread_of,
+    target_rows,
+    unmixed,
+)
+from safefit._gp.variational.lengthscales import Regression, Score, are_much_better, choose_lengths, lengths_of
+from safefit._gp.variational.objective import VariationalObjective
+from safefit._gp.variational.signal_variance import Signal, kernel_inputs
+from safefit._tensors.accelerator import preserved_random_state
+from safefit._tensors.probing import scratch_copy
+from safefit._tensors.state import restore, snapshot
+
+_ROWS, _PART_ROWS = 2048, 1024
+# The search uses the first number of inducing points, and the second only if it found nothing.
+_SEARCH_POINTS = (96, 512)
+# Shares of the targets' variance, where the search has nothing to say.
+_SIGNAL, _NOISE = 0.5, 0.5
+_NOISE_FLOOR = 1e-4
+
+
+def is_untrained(mll: Any) -> bool:
+    """Whether q(u) is still the prior. Any call of the model sets its flag, so that alone does not tell."""
+    strategy = inducing_strategy(mll)
+    if strategy is None or not strategy.variational_params_initialized:
+        return strategy is not None
+    if isinstance(strategy, UnwhitenedVariationalStrategy):
+        return False
+    with torch.no_grad():
+        q = strategy._variational_distribution()
+        return bool(q.mean.abs().max() < 0.01 and (q.variance - 1).abs().max() < 1e-6)
+
+
+def initialize(objective: VariationalObjective, sample: Batch, parameters: Iterable[Tensor]) -> None:
+    """Start the defaults among `parameters` from `sample`, which is the same on every rank."""
+    mll, team, parameters = objective.mll, objective.team, list(parameters)
+    if len(sample.inputs) > 1 or sample.rows < 2:
+        return
+    q = {id(parameter) for parameter in inducing_strategy(mll)._variational_distribution.parameters()}
+    outside_q = [name for name, parameter in mll.named_parameters() if id(parameter) not in q]
+    kept = [*outside_q, *(name for name, _ in mll.named_buffers())]
+
+    def state() -> dict[str, Tensor]:
+        everything = snapshot(mll, copy=False)
+        return {name: everything[name].clone() for name in kept}
+
+    @torch.no_grad()
+    def attempt() -> None:
+        before = state()
+        try:
+            with preserved_random_state(sample.targets.device, seed=0):
+                mll.eval()
+                _Start(objective, sample.take(slice(0, _ROWS)), Defaults(mll, parameters)).run()
+        except BaseException:
+            restore(mll, before)
+            raise
+        finally:
+            mll.train()
+
+    objective.guarded(attempt)
+    if team.size > 1:  # Another processor's rounding may have tipped a choice.
+        restore(mll, team.broadcast(state()))
+
+
+class _Start:
+    def __init__(self, objective: VariationalObjective, sample: Batch, defaults: Defaults) -> None:
+        self._objective, self._sample, self._defaults = objective, sample, defaults
+        self._mll, self._model = objective.mll, objective.mll.model
+        self._strategy, self._outer = inducing_strategy(self._mll), self._model.variational_strategy
+        self._is_wrapped = (
+            objective.module is not self._model or type(self._model).__call__ is not ApproximateGP.__call__
+        )
+        self._has_units = isinstance(self._mll.likelihood, ADDITIVE_NOISE)
+
+    def run(self) -> None:
+        targets = target_rows(self._mll, self._sample)
+        if targets is None or not self._understands(targets):
+            return
+        if self._has_units:
+            self._require_precision(targets)
+        mixing = self._start_mixing(targets)
+        latent = targets if mixing is None else unmixed(targets, mixing)
+        if self._has_units:
+            residual = self._start_mean(latent)
+        else:
+            residual = latent
+            self._start_mean(latent.new_zeros(1), only_drawn=True)
+        inputs = kernel_inputs(self._model, self._parts())
+        signal, variance = Signal(inputs, self._defaults), spread_of(residual).square()
+        # What the mean cannot reach is left to the kernel.
+        offset = residual.mean(-1).square()
+        unit = variance if self._has_units else variance.new_ones(())
+        signal.set(unit)
+        found = self._search(inputs, residual, unit)
+        signal_share, noise_share = variance.new_tensor(_SIGNAL), variance.new_tensor(_NOISE)
+        if found is not None:
+            signal_share = torch.where(found.beats_constant, found.signal, _SIGNAL)
+            noise_share = torch.where(found.beats_constant, found.noise, _NOISE)
+        if not self._has_units:
+            signal.set(unit)
+            return
+        signal.set(signal_share * variance + offset)
+        noise = noise_share * variance
+        if mixing is not None:
+            noise = noise @ mixing.square() + (targets - mixing.T @ latent).var(-1)
+        self._start_noise(noise, spread_of(targets).square())
+
+    def _understands(self, targets: Tensor) -> bool:
+        """Wrong shapes are left for the fit to explain, and unusual models start as they are."""
+        points, x = self._strategy.inducing_points, self._sample.inputs[0]
+        if getattr(self._outer, "task_dim", -1) != -1 or (variance := prior_variance(self._strategy)) is None:
+            return False
+        outputs = self._strategy._variational_distribution.batch_shape
+        if isinstance(self._outer, LMCVariationalStrategy):
+            if len(outputs) > 1 or (self._has_units and targets.shape[:-1] != (self._outer.num_tasks,)):
+                return False
+        elif self._has_units and targets.shape[:-1] != outputs[len(outputs) + 1 - targets.dim() :]:
+            return False
+        if not self._is_wrapped:
+            return x.size(-1) == points.size(-1) and x.shape[:-2] in ((), outputs)
+        # A wrapper that rescales the GP's output has its own idea of the units.
+        output = scratch_copy(self._objective.module).eval()(x[..., :8, :])
+        return self._has_units and bool(0.1 < on_host(output.variance).mean() / variance.mean() < 10)
+
+    def _require_precision(self, targets: Tensor) -> None:
+        """GPyTorch rounds variances up to 1e-6 in float32. This error has the fit done again in float64."""
+        points = self._strategy.inducing_points
+        too_small = settings.min_variance.value(points.dtype) > NEGLIGIBLE_SHARE * spread_of(targets).min() ** 2
+        if too_small and dtype_of(self._mll) == torch.float32 and points.device.type != "mps":
+            raise NotPSDError("The targets vary too little for GPyTorch in float32.")
+
+    def _parts(self) -> Iterator[Tensor]:
+        """The GP's inputs. What a wrapper makes of the rows is not known, so there the inducing points stand in."""
+        if self._is_wrapped:
+            yield self._strategy.inducing_points[..., :64, :]
+            return
+        for part in self._objective.parts_of(self._sample, max(1, min(_PART_ROWS, self._objective.most_rows // 2))):
+            self._objective.run.show_progress()
+            yield part.inputs[0]
+
+    def _start_mixing(self, targets: Tensor) -> Tensor | None:
+        if not (self._has_units and isinstance(self._outer, LMCVariationalStrategy)):
+            return None
+        coefficients = self._outer.lmc_coefficients
+        if self._defaults.drew(coefficients):
+            coefficients.copy_(mixing_for(targets, on_host(coefficients)))
+        return on_host(coefficients)
+
+    def _start_mean(self, latent: Tensor, only_drawn: bool = False) -> Tensor:
+        """Returns what the mean leaves of `latent`."""
+
+        def residual() -> Tensor:
+            mean = torch.cat([on_host(self._model.forward(x).mean) for x in self._parts()], -1)
+            return latent - (mean.mean(-1, keepdim=True) if self._is_wrapped else mean)
+
+        for module in self._model.modules():
+            if isinstance(module, means.LinearMean) and self._defaults.drew(module.weights):
+                # Random weights are kept unless they are far worse than none, for they may be the user's after all.
+                if bool((residual().square().mean(-1) > 4 * spread_of(latent).square()).any()):
+                    module.weights.zero_()
+                    if self._defaults.drew(module.bias):
+                        module.bias.add_(pooled(residual().mean(-1, keepdim=True), module.bias.shape).to(module.bias))
+            elif isinstance(module, means.ConstantMean) and not only_drawn:
+                self._defaults.replace(module, "raw_constant", pooled(residual().mean(-1), module.raw_constant.shape))
+        return residual()
+
+    def _search(self, inputs: dict[Any, Tensor], residual: Tensor, unit: Tensor) -> Score | None:
+        """Choose the lengthscales and the inducing points, unless a network that is yet to be trained feeds them."""
+        if self._is_wrapped or any(map(_is_trained_network, self._model.modules())):
+            return None
+        points, x = self._strategy.inducing_points, self._sample.inputs[0]
+        count, prior = points.size(-2), prior_variance(self._strategy)
+        assert prior is not None
+        if residual.shape[:-1] != prior.shape[prior.dim() + 1 - residual.dim() :] or not self._has_units:
+            # Which latent function will serve which target is not known, so each is scored on all.
+            residual = residual.reshape(-1, *[1] * prior.dim(), residual.size(-1))
+        is_stuck = self._has_units and bool(((prior / unit).log().abs() > 3).any())
+        regression = Regression(self._mll, self._parts, residual, prior / unit if is_stuck else None)
+        lengths = lengths_of(inputs, regression.targets, self._defaults)
+        may_move = self._defaults.trains(points) and x.dim() <= points.dim() and self._sample.rows >= count
+        start = x[..., -count:, :] if may_move else points
+        for used in sorted({min(count, most) for most in _SEARCH_POINTS}):
+            chosen = torch.arange(used, device=points.device) * count // used
+            found = choose_lengths(lengths, self._defaults, regression, start[..., chosen, :])
+            if found.beats_constant.any():
+                break
+        if may_move and (_lie_outside(points, x) or are_much_better(found, regression.score(points[..., chosen, :]))):
+            points.copy_(start)
+        return found
+
+    def _start_noise(self, noise: Tensor, variance: Tensor) -> None:
+        likelihood, defaults = self._mll.likelihood, self._defaults
+        by_task = hasattr(likelihood, "raw_task_noises") or hasattr(likelihood, "task_noise_covar_factor")
+        if defaults.drew(factor := getattr(likelihood, "task_noise_covar_factor", None)):
+            assert factor is not None
+            factor.mul_((pooled(noise, factor.shape[:-1]) / factor.size(-1)).sqrt().unsqueeze(-1).to(factor))
+        owners = (likelihood, getattr(likelihood, "noise_covar", None), getattr(likelihood, "second_noise_covar", None))
+        for owner, name in [*((owner, "raw_noise") for owner in owners), (likelihood, "raw_task_noises")]:
+            if not defaults.has(owner, name):
+                continue
+            if NEGLIGIBLE_SHARE * (least := float(variance.min())) < _NOISE_FLOOR and defaults.lower_floor(
+                owner, name, _NOISE_FLOOR, least
+            ):
+                self._objective.run.note(f"The targets are small, so the noise may go down to {least * 1e-4:.2g}.")
+            if name == "raw_task_noises":
+                value = noise
+            elif hasattr(likelihood, "num_tasks"):  # This noise is common to all the tasks.
+                value = noise.amin(-1, keepdim=True) * (0.1 if by_task else 1.0)
+            else:
+                value = noise.unsqueeze(-1)
+            defaults.replace(owner, name, pooled(value, getattr(owner, name).shape))
+
+
+def _is_trained_network(module: Any) -> bool:
+    is_of_the_gp = hasattr(module, "constraint_for_parameter_name")
+    return not is_of_the_gp and any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+
+
+def _lie_outside(points: Tensor, x: Tensor) -> bool:
+    """Whether, in some column, the points are in other units than the rows. Their spread sets their step size."""
+    points, x = on_host(points), on_host(x)
+    spread, own = x.std(-2), points.std(-2, correction=0)
+    far = (points.mean(-2) - x.mean(-2)).abs() > 5 * spread
+    return bool(((far | (own > 10 * spread) | ((own > 0) & (own < spread / 30))) & (spread > 0)).any())

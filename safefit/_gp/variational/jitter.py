@@ -1,0 +1,146 @@
+"""A strategy's jitter, in the units of the data.
+
+GPyTorch adds a fixed 1e-4 in float32, or 1e-6 in float64, to the inducing covariance and to every predicted variance.
+That drowns small targets, and is lost in the rounding of large ones.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.variational import CholeskyVariationalDistribution, LMCVariationalStrategy, VariationalStrategy
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+from safefit._gp.batches import Batch
+from safefit._gp.keeper import Keeper
+from safefit._gp.variational.diagnosis import ADDITIVE_NOISE
+from safefit._gp.variational.latents import inducing_strategy, prior_variance, spread_of, target_rows
+from safefit._gp.variational.objective import VariationalObjective
+
+# Of the targets' variance. A jitter or a floor on the noise that is below this does little harm.
+NEGLIGIBLE_SHARE = 2.5e-3
+
+
+def jitter_of(strategy: Any) -> Tensor:
+    """In float64, as a number or as a column with an entry for each latent function."""
+    return torch.tensor(strategy.jitter_val, dtype=torch.float64, device=strategy.inducing_points.device)
+
+
+def rounding_of(strategy: Any) -> float:
+    """The error in the eigenvalues of the inducing covariance, as a share of the prior's variance."""
+    points = strategy.inducing_points
+    return 4 * torch.finfo(points.dtype).eps * math.sqrt(points.size(-2))
+
+
+def resume_jitter(mll: Any, keeper: Keeper, name: str) -> None:
+    """Give the model the jitter that its checkpoint was written with. It is neither a parameter nor a buffer."""
+    for path, value in (keeper.recall(f"jitter of {name}") or {}).items():
+        mll.get_submodule(path).jitter_val = value
+
+
+class Jitter:
+    """The jitters of one fit, where they are GPyTorch's defaults and do not suit the targets."""
+
+    def __init__(self, objective: VariationalObjective, keeper: Keeper, name: str) -> None:
+        self._objective, self._mll, self._keeper, self._name = objective, objective.mll, keeper, name
+        self._strategy = inducing_strategy(self._mll)
+        self._values: dict[str, Any] = {}
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Around the fit. An error undoes any change, and a change that has to outlive the fit is announced."""
+        if self._strategy is None:
+            yield
+            return
+        mll, entry = self._mll, f"jitter of {self._name}"
+        given = {module: module._jitter_val for module in mll.modules() if hasattr(module, "_jitter_val")}
+        self._values.update(self._keeper.recall(entry) or {})
+        resume_jitter(mll, self._keeper, self._name)
+        self._keeper.track(entry, self._values.copy)
+        try:
+            yield
+        except Exception:
+            self._values.clear()
+            for strategy, value in given.items():
+                strategy.jitter_val = value
+            raise
+        for path, value in self._values.items():
+            self._objective.run.fall_back(
+                f"GPyTorch's jitter does not suit targets of this scale, so {path}.jitter_val is now {value}. Copies "
+                "and pickles keep it, but a state_dict does not: set it again on a model that you load one into, or "
+                "standardise the targets."
+            )
+
+    def follow(self, sample: Batch) -> None:
+        """Give the jitter the size that it would have beside standardised targets, where that matters."""
+        strategy, outer = self._strategy, self._mll.model.variational_strategy
+        if strategy is None or not isinstance(self._mll.likelihood, ADDITIVE_NOISE):
+            return
+        targets, prior = target_rows(self._mll, sample), prior_variance(strategy)
+        if targets is None or prior is None:
+            return
+        variance = spread_of(targets).square()
+        default = settings.variational_cholesky_jitter.value(strategy.inducing_points.dtype)
+        if isinstance(outer, LMCVariationalStrategy):
+            # It fixed its own jitter when it was built, perhaps in another dtype.
+            if outer.jitter_val in (1e-4, 1e-6) and outer.jitter_val > NEGLIGIBLE_SHARE * (least := variance.min()):
+                self._set(outer, default * least)
+            variance = prior
+        if strategy._jitter_val is not None or variance.shape != prior.shape[prior.dim() - variance.dim() :]:
+            return
+        rounding = rounding_of(strategy)
+        # A prior that is far below the targets' variance has no parameter with which to grow.
+        signal = torch.where(prior > variance / 100, torch.maximum(variance, prior / 10), prior)
+        jitter = torch.where(signal > max(4, default / rounding / 2), default * signal, default)
+        lowered = torch.maximum(default * variance, rounding * prior).clamp_max(default)
+        jitter = torch.where(default > NEGLIGIBLE_SHARE * variance, lowered, jitter)
+        if bool((jitter != default).any()):
+            self._set(strategy, jitter.max() if jitter.max() < 10 * jitter.min() else jitter.unsqueeze(-1))
+
+    def try_default(self) -> None:
+        """Go back to GPyTorch's jitter after the fit, if the model can do without its own."""
+        if any(self._mll.get_submodule(path) is self._strategy for path in self._values):
+            self._objective.guarded(self._return_to_default)
+
+    def _set(self, strategy: Any, jitter: Tensor) -> None:
+        """GPyTorch makes a tensor of it, so nested lists give each latent function its own."""
+        path = next(path for path, module in self._mll.named_modules() if module is strategy)
+        rounded = jitter.clone().apply_(lambda value: float(f"{value:.0e}")).tolist()
+        strategy.jitter_val = self._values[path] = rounded
+
+    @torch.no_grad()
+    def _return_to_default(self) -> None:
+        """A raised jitter is often no longer needed. q(u) is then rewritten, so that it predicts as before.
+
+        With L and L₀ the factors under the two jitters and T = L₀ᵀ L⁻ᵀ, the whitened mean m becomes T m, and the
+        covariance S becomes I − T (I − S) Tᵀ.
+        """
+        strategy, q = self._strategy, self._strategy._variational_distribution
+        points = strategy.inducing_points
+        default = settings.variational_cholesky_jitter.value(points.dtype)
+        plain = type(strategy) is VariationalStrategy and type(q) is CholeskyVariationalDistribution
+        if not (plain and points.device.type != "mps" and all(p.requires_grad for p in q.parameters())):
+            return
+        jitter = jitter_of(strategy)
+        covariance = strategy.model.forward(points).lazy_covariance_matrix.to_dense().double()
+        identity = torch.eye(points.size(-2), dtype=torch.float64, device=points.device)
+        margin = rounding_of(strategy) * covariance.diagonal(dim1=-1, dim2=-2).mean(-1)[..., None, None]
+        unsafe = torch.linalg.cholesky_ex(covariance + (default - margin) * identity).info.any()
+        if self._objective.team.total(int(unsafe | (jitter < default).any())):
+            return
+        factor = psd_safe_cholesky(covariance + jitter.unsqueeze(-1) * identity)
+        change = torch.linalg.solve_triangular(
+            factor, psd_safe_cholesky(covariance + default * identity), upper=False
+        ).mT
+        del covariance, factor
+        root = change @ q.chol_variational_covar.double().tril()
+        root = psd_safe_cholesky(identity - change @ change.mT + root @ root.mT)
+        q.variational_mean.copy_((change @ q.variational_mean.double().unsqueeze(-1)).squeeze(-1))
+        q.chol_variational_covar.copy_(root)
+        strategy.jitter_val = None
+        for path in [path for path in self._values if self._mll.get_submodule(path) is strategy]:
+            del self._values[path]
