@@ -16,7 +16,7 @@ from safefit._gp.keeper import Keeper
 from safefit._gp.lbfgs import scaled_minimize
 from safefit._gp.models import bounds_of, trainable
 from safefit._gp.variational.collapsed import Data, Optimum, backward_bound, best_q, prior_loss
-from safefit._gp.variational.diagnosis import warn_if_constant
+from safefit._gp.variational.diagnosis import warn_if_constant, warn_if_rounded
 from safefit._gp.variational.initialization import initialize, is_untrained
 from safefit._gp.variational.jitter import Jitter, jitter_of, rounding_of
 from safefit._gp.variational.latents import spread_of, target_rows
@@ -57,6 +57,7 @@ class ClosedFormFit:
         return self._objective.guarded(torch.no_grad()(lambda: self._gp.describes(self._sample)))
 
     def run(self) -> tuple[OptimizationStatus, str]:
+        warn_if_rounded(self._sample.take(slice(0, 4096)))
         with self._jitter.kept():
             most_rows = self._fit()
             self._jitter.try_default()

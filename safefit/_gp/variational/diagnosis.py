@@ -1,4 +1,4 @@
-"""Telling the user when a variational GP has learned nothing from its data."""
+"""Telling the user when a variational GP has learned nothing from its data, or cannot represent it."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from safefit._gp.batches import Batch
 from safefit._gp.models import device_of
 from safefit._gp.shapes import aligned_targets
+from safefit._gp.variational.latents import inducing_strategy, on_host, prior_variance, target_rows
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._memory.backoff import is_out_of_memory
 from safefit._memory.errors import warn
@@ -22,8 +23,9 @@ from safefit._tensors.probing import scratch_copy
 # The targets of these are the latent function plus noise, so the two are in the same units.
 ADDITIVE_NOISE = (_GaussianLikelihoodBase, StudentTLikelihood, LaplaceLikelihood)
 _ROWS, _PART_ROWS = 4096, 1024
-# In nats a row. The rows are those of the fit, so up to `_OVERFIT` more is asked of a model that is far from its prior.
-_LEAST_GAIN, _OVERFIT = 0.002, 0.03
+_LEAST_GAIN = 0.002  # In nats a row.
+_COARSEST = 0.02  # Of a column's standard deviation.
+_OUT_OF_REACH = 400
 
 
 def warn_if_constant(objective: VariationalObjective, sample: Batch) -> None:
@@ -32,12 +34,57 @@ def warn_if_constant(objective: VariationalObjective, sample: Batch) -> None:
         return
     gains = objective.guarded(lambda: _gains_if_known(objective, sample.take(slice(0, _ROWS))))
     flat = [index for index, gain in enumerate(gains) if gain < _LEAST_GAIN]
-    if flat:
-        which = f" for output {', '.join(map(str, flat))}" if len(gains) > 1 else ""
+    which = f" for output {', '.join(map(str, flat))}" if len(gains) > 1 else ""
+    cause = _signal_out_of_reach(objective.mll, sample)
+    if flat and cause:
+        warn(f"The fit ended no better than a constant{which}. {cause}")
+    elif cause:
+        warn(cause)
+    elif flat:
         warn(
             f"The fit ended no better than a constant{which}. The inputs may say nothing about the targets. Otherwise "
             "standardise both, use more inducing points, or check the values that you set or froze."
         )
+
+
+def warn_if_rounded(sample: Batch) -> None:
+    """Warn if an offset leaves a column too few of its dtype's digits, as it does to timestamps in float32."""
+    x, y = sample.inputs[0], sample.targets
+    columns = {f"input column {index}": column for index, column in enumerate(x.unbind(-1))}
+    by_output = y.unbind(-1) if y.dim() == 2 and len(y) == sample.rows else [y]
+    columns |= {"the targets" if len(by_output) == 1 else f"target {at}": each for at, each in enumerate(by_output)}
+    for label, column in columns.items():
+        if not column.is_floating_point() or sample.rows < 2:
+            continue
+        values = on_host(column)
+        size, spread = float(values.abs().max()), float(values.std())
+        gap = size * torch.finfo(column.dtype).eps
+        # Below a gap of 1, a column of one value is taken to be a constant.
+        if gap > _COARSEST * spread and (gap >= 1 or spread > 1e-12 * size):
+            name = str(column.dtype).removeprefix("torch.")
+            warn(
+                f"{name} cannot resolve {label}: its values are near {size:.3g}, where neighbouring numbers are about "
+                f"{gap:.1g} apart, and vary by only {spread:.2g}. Subtract an offset before converting to {name}."
+            )
+
+
+def _signal_out_of_reach(mll: Any, sample: Batch) -> str | None:
+    """What to tell the user if the kernel has no variance to fit, and the targets need a far larger one."""
+    strategy = inducing_strategy(mll)
+    if strategy is None or not isinstance(mll.likelihood, _GaussianLikelihoodBase):
+        return None
+    scaled = ("raw_outputscale", "raw_variance", "lmc_coefficients", "weight", "weights")
+    if any(name.endswith(scaled) for name, _ in mll.named_parameters()):
+        return None
+    targets, prior = target_rows(mll, sample), prior_variance(strategy)
+    if targets is None or prior is None or sample.rows < 2:
+        return None
+    if (variance := float(targets.var(-1).max())) < _OUT_OF_REACH * prior.max():
+        return None
+    return (
+        f"The targets have a variance of {variance:.3g}, but the kernel's is fixed at {prior.max():.3g}. Standardise "
+        "the targets (in BoTorch, with outcome_transform=Standardize), or wrap the kernel in a ScaleKernel."
+    )
 
 
 def _gains_if_known(objective: VariationalObjective, sample: Batch) -> list[float]:
@@ -76,7 +123,8 @@ def _gains(objective: VariationalObjective, sample: Batch) -> Tensor:
             better, worse = (_log_density(mll.likelihood, *each, axis, observed, part) for each in (own, constant))
             gains += (better - worse).mean() * part.rows / sample.rows
     divergence = mll.model.variational_strategy.kl_divergence().sum() / (mll.num_data * gains.numel())
-    return gains - divergence.clamp(0, _OVERFIT)
+    # The rows are those of the fit. On them, a fit to pure noise gains about twice its KL term, which is small.
+    return gains - (2.5 * divergence).clamp(0, min(0.15, max(0.03, 20 / mll.num_data)))
 
 
 def _gain_in_error(mean: Tensor, targets: Tensor, axis: int, power: int) -> Tensor:

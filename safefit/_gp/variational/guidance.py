@@ -7,7 +7,7 @@ from typing import Any
 from safefit._gp.keeper import Keeper
 from safefit._gp.models import trainable
 from safefit._gp.objectives import Objective
-from safefit._gp.variational.diagnosis import warn_if_constant
+from safefit._gp.variational.diagnosis import warn_if_constant, warn_if_rounded
 from safefit._gp.variational.initialization import initialize, is_untrained
 from safefit._gp.variational.jitter import Jitter
 from safefit._gp.variational.objective import VariationalObjective
@@ -39,6 +39,7 @@ def guided_by_data(
         is_ours = settings.get("optimizer") is None and settings.get("step_limit") != 0
         if is_ours and keeper.recall(f"steps of {name}") is None and is_untrained(objective.mll):
             sample = preview(objective, on_record=True)
+            warn_if_rounded(sample)
             parameters = settings.get("parameters") or trainable(objective.mll)
             bounded = settings.get("bounds") or {}
             initialize(objective, sample, [value for key, value in parameters.items() if key not in bounded])
