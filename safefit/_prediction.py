@@ -1,6 +1,6 @@
 """`predict`, for the models of whichever frameworks the process has loaded."""
 
-from typing import Any
+from typing import Any, cast
 
 from safefit._memory.rows import Prediction
 from safefit._memory.sizes import MemoryLimit, parse_limit
@@ -42,7 +42,9 @@ def predict(
 
         return predict_in_chunks(model, X, limit, progress)
     gps = loaded_classes("gpytorch.Module", "botorch.models.model.Model")
-    if isinstance(model, loaded_classes("torch.nn.Module")) and any(isinstance(part, gps) for part in model.modules()):
+    if isinstance(model, loaded_classes("torch.nn.Module")) and any(
+        isinstance(p, gps) for p in cast(Any, model).modules()
+    ):
         from safefit._gp.prediction.predict import predict_gp
 
         return predict_gp(model, X, observation_noise, variance, limit, progress)

@@ -15,6 +15,7 @@ from safefit._gp.questions import Question, changes_between, changes_by_name, qu
 from safefit._gp.retries import fit_with_retries
 from safefit._gp.routines import Routine
 from safefit._gp.turns import process_settings_kept
+from safefit._gp.variational.jitter import resume_jitter
 from safefit._memory.backoff import as_budget_error
 from safefit._memory.checkpoint import CheckpointPath
 from safefit._memory.errors import warn
@@ -96,7 +97,7 @@ def fit_gpytorch_mll(
             try:
                 fitted = _fit(job, mll, request, question)
             finally:
-                for network in job.networks if not mll.training else ():
+                for network in job.networks if not job.mll.training else ():
                     network.eval()
             team.meet()
     if run.status == "failed":
@@ -142,6 +143,7 @@ def _fit_unless_saved(job: Job, mll: Any, request: Request, question: Question) 
     # Ranks may have callbacks of their own, and must agree on whether to go on.
     job.changes = job.team.broadcast(changes_between(saved.get("question", question), question, "asked" in saved))
     if saved.get("asked") == asked and not job.changes:
+        resume_jitter(mll, job.keeper, job.name_of(mll))
         run.strategy = saved["strategy"]
         run.end(saved["status"], saved["reason"])
         return mll.eval()
@@ -152,7 +154,7 @@ def _fit_unless_saved(job: Job, mll: Any, request: Request, question: Question) 
     _, settings = request.optimizer_and_settings()
     if run.resumed_at is not None and isinstance(bounds := settings.get("bounds"), Mapping):
         named = parameters_of(mll, *job.networks) | (settings.get("parameters") or {})
-        clamp_((named[label], *pair) for label, pair in bounds.items() if label in named)
+        clamp_((named[label], lower, upper) for label, (lower, upper) in bounds.items() if label in named)
     if job.networks and settings.get("parameters") is None:
         request = dataclasses.replace(
             request, optimizer_kwargs=(request.optimizer_kwargs or {}) | {"parameters": trainable(mll, *job.networks)}

@@ -31,10 +31,9 @@ def fit_by_botorchs_retries(mll: Any, **arguments: Any) -> Any:
     """Run BoTorch's loop of attempts. Its public function will not do: users assign safefit's over that name."""
     from botorch.fit import _fit_fallback
 
-    dispatched_on = (
-        (type(mll.likelihood), type(mll.model)) if hasattr(sys.modules["botorch.fit"], "FitGPyTorchMLL") else ()
-    )
-    return _fit_fallback(mll, *dispatched_on, **arguments)
+    if hasattr(sys.modules["botorch.fit"], "FitGPyTorchMLL"):
+        return _fit_fallback(mll, type(mll.likelihood), type(mll.model), **arguments)
+    return _fit_fallback(mll=mll, **arguments)
 
 
 def _registered(home: str, name: str, mll: Any, *further: type) -> Callable[..., Any] | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from linear_operator.utils.errors import NotPSDError
+from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
 from safefit._gp.arguments import Request
@@ -19,6 +19,7 @@ from safefit._gp.own_routines import fit_by_botorchs_retries
 from safefit._gp.routines import Routine
 from safefit._gp.team import Team
 from safefit._memory.errors import warn
+from safefit._tensors.results import OptimizationStatus
 from safefit._tensors.state import restore, snapshot
 
 
@@ -26,10 +27,11 @@ def fit_with_retries(job: Job, mll: Any, routine: Routine, request: Request) -> 
     """BoTorch's restarts from the priors; then float64; then the best point at which a line search stalled."""
     if request.closure is not None or not job.can_widen(mll):
         return _Attempts(job, mll, routine, request).run(accept_stalled=True)
+    attempts = _Attempts(job, mll, routine, request)
     try:
-        return _Attempts(job, mll, routine, request).run(accept_stalled=False)
+        return attempts.run(accept_stalled=False)
     except Exception as error:
-        if not (isinstance(error, NotPSDError) or _all_attempts_failed(error)):
+        if not (isinstance(error, NotPSDError) or (_all_attempts_failed(error) and attempts.broke_down)):
             raise
     try:
         job.widen(mll)
@@ -44,6 +46,7 @@ class _Attempts:
         self._job, self._mll, self._routine, self._request = job, mll, routine, request
         self._worth_keeping: dict[str, Tensor] = {}
         self._stalled_loss = math.inf
+        self.broke_down = False  # BoTorch also gives up over warnings that more precision would not help with.
         self._whole = whole_of(mll, *job.networks)
 
     def run(self, accept_stalled: bool) -> Any:
@@ -76,11 +79,15 @@ class _Attempts:
         try:
             with _reasons_to_retry_shared(self._job.team):
                 result = self._routine(mll)
+        except (NotPSDError, NanError):
+            self.broke_down = True
+            raise
         except KeyboardInterrupt:
             if self._routine.closure is not None:
                 self._routine.closure.return_to_best()
             self._worth_keeping = snapshot(self._whole)
             raise
+        self.broke_down |= getattr(result, "status", None) == OptimizationStatus.FAILURE
         if str(getattr(result, "message", "")).startswith("ABNORMAL") and result.fval < self._stalled_loss:
             self._worth_keeping, self._stalled_loss = snapshot(self._whole), float(result.fval)
         return result

@@ -145,7 +145,7 @@ class Routine:
     def _through_botorch(self, routine: Callable[..., Any], settings: dict[str, Any], builds_own_closure: bool) -> Any:
         assert self.closure is not None
         request = self._request
-        upstream_passes_closure = request.closure or request.closure_kwargs or self._job.loader is not None
+        upstream_passes_closure = request.closure or request.closure_kwargs is not None or self._job.loader is not None
         if not builds_own_closure or upstream_passes_closure or not botorch_takes_custom_losses():
             return routine(self._mll, closure=self.closure, **settings)
         if has_custom_loss(self._mll):

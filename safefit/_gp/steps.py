@@ -78,7 +78,7 @@ def train_steps(
     """
     with (team := team_for(mll, process_group)).failing_together():
         job = Job(mll, data_loader, memory_limit, team=team, model=model)
-        optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         _check(job, optimizers, steps)
         with as_budget_error(job.run.pool):
             job.plan()

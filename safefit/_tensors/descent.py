@@ -63,7 +63,7 @@ class Descent:
         except Exception:
             self._roll_back()  # Some parameters may have moved and others not.
             raise
-        if not _all_finite([parameter.detach() for parameter, _ in self._saved]):
+        if not _stayed_finite(self._saved):
             raise self._rolled_back("a step made the parameters NaN or infinite")
         clamp_(self._bounds)
         if isinstance(self._scheduler, ReduceLROnPlateau):
@@ -113,12 +113,13 @@ def _needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def _all_finite(tensors: list[Tensor]) -> bool:
-    if not tensors:
+def _stayed_finite(pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    """Compare parameters with their earlier values. One may be infinite on purpose, as a masked logit is."""
+    if not pairs:
         return True
     # One sum needs no temporaries and one wait for the device. It can overflow, so a failure is looked at again.
-    total = torch.stack([tensor.sum().to(tensors[0].device) for tensor in tensors]).sum()
-    return bool(total.isfinite()) or all(bool(tensor.isfinite().all()) for tensor in tensors)
+    total = torch.stack([now.detach().sum().to(pairs[0][0].device) for now, _ in pairs]).sum()
+    return bool(total.isfinite()) or all(bool((now.isfinite() | ~before.isfinite()).all()) for now, before in pairs)
 
 
 def backward_where_needed(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

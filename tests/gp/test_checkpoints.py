@@ -208,7 +208,7 @@ def test_an_interrupted_fit_resumes_and_a_finished_one_is_not_repeated(name, pat
     build, options = FITS[name]
     expected, stopped, resumed, again = (build()[1] for _ in range(4))
     safefit.fit_gpytorch_mll(expected, **options)
-    zoo.sabotage(getattr(stopped.model, "models", [stopped.model])[-1], 30 if options else 6, interrupt)
+    zoo.sabotage(getattr(stopped.model, "models", [stopped.model])[-1], 70 if options else 6, interrupt)
     with pytest.raises(KeyboardInterrupt):
         safefit.fit_gpytorch_mll(stopped, checkpoint=path, **options)
     safefit.fit_gpytorch_mll(resumed, checkpoint=path, **options)

@@ -287,3 +287,22 @@ def test_it_fits_where_gradients_are_off():
     with torch.no_grad():
         fitted = safefit.fit_gpytorch_mll(zoo.build("two outputs")[1])
     assert_same_parameters(fitted, botorch.fit_gpytorch_mll(zoo.build("two outputs")[1]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_float64_is_tried_only_after_a_numerical_failure():
+    def routine(mll, closure=None):
+        seen.append(mll.model.train_targets.dtype)
+        warnings.warn("not about numbers", OptimizationWarning, stacklevel=1)
+
+    seen, (_, mll) = [], zoo.BOTORCH["single task"](*zoo.data(dtype=torch.float32))
+    with pytest.raises(ModelFittingError):
+        safefit.fit_gpytorch_mll(mll, optimizer=routine, max_attempts=2)
+    assert seen == [torch.float32] * 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_empty_closure_kwargs_fit_the_outputs_as_one_problem_as_upstream_does():
+    options = {"closure_kwargs": {}, "optimizer_kwargs": {"options": {"maxiter": 3}}}
+    ours = safefit.fit_gpytorch_mll(zoo.build("two outputs")[1], **options)
+    assert_same_parameters(ours, botorch.fit_gpytorch_mll(zoo.build("two outputs")[1], **options))

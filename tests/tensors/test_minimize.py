@@ -146,3 +146,16 @@ def test_it_does_not_import_botorch():
         print(result.status.name, int(result.status), "botorch" in sys.modules)
     """
     assert python(code) == f"STOPPED {int(core.OptimizationStatus.STOPPED)} False"
+
+
+def test_a_parameter_may_be_infinite_from_the_start():
+    logits = torch.tensor([0.0, 0.0, -torch.inf], requires_grad=True)
+
+    def closure():
+        logits.grad = None
+        (loss := -logits.softmax(0)[0]).backward()
+        return loss, [logits.grad]
+
+    result = safefit.torch_minimize(closure, {"logits": logits}, step_limit=5)
+    assert (result.step, result.status.name) == (5, "STOPPED")
+    assert result.fval < -0.5
