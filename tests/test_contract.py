@@ -80,10 +80,11 @@ def test_estimators_add_to_upstreams_parameters(name):
 FRAMEWORKS = {"torch", "gpytorch", "linear_operator", "botorch", "xgboost", "dask", "distributed"}
 MAY_IMPORT = {
     "_memory": set(),
+    "_tables": set(),
     "_tensors": {"_memory", "torch"},
-    "_gp": {"_memory", "_tensors", "torch", "gpytorch", "linear_operator", "botorch"},
-    "_boosting": {"_memory", "xgboost", "dask", "distributed"},
-    "_isolation": {"_memory", "_models"},
+    "_gp": {"_memory", "_tables", "_tensors", "torch", "gpytorch", "linear_operator", "botorch"},
+    "_boosting": {"_memory", "_tables", "xgboost", "dask", "distributed"},
+    "_isolation": {"_memory", "_models", "_tables"},
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from safefit._boosting import upstream
 from safefit._boosting.boosters import IS_XGBOOST_3, names_accelerator
+from safefit._boosting.coding import for_prediction
 from safefit._boosting.fit import Fit
 from safefit._boosting.predict import without_buffers
 from safefit._boosting.tables import is_dask
@@ -93,6 +94,8 @@ def _bufferless(upstream_method: Method) -> Method:
 
             _, _, *options = inspect.signature(upstream_method).bind(self, X, *args, **kwargs).arguments.items()
             return mapped(self, upstream_method.__name__, X, dict(options))
+        is_in_place = upstream_method.__name__ != "apply"
+        X = for_prediction(self, X, is_in_place, kwargs.get("validate_features", True))
         return without_buffers(self, X, lambda model, X: upstream_method(model, X, *args, **kwargs))
 
     return cast(Method, method)
@@ -182,6 +185,10 @@ class XGBRanker(_Safe, upstream.XGBRanker):
         self.memory_limit, self.to_cpu = memory_limit, to_cpu
 
     fit = _safe(upstream.XGBRanker.fit)
+
+    @functools.wraps(upstream.XGBRanker.score)
+    def score(self, X: Any, y: Any) -> float:
+        return super().score(for_prediction(self, X, in_place=False), y)
 
 
 class XGBRFClassifier(XGBClassifier, upstream.XGBRFClassifier):

@@ -27,6 +27,7 @@ from safefit._memory.host import HOST
 from safefit._memory.pace import Pace
 from safefit._memory.run import Run
 from safefit._memory.sizes import MIB, parse_limit
+from safefit._tables.categories import UnknownCategoryError
 
 _WORTH_TRIMMING = 32 * MIB
 
@@ -65,7 +66,7 @@ class Fit:
         """The attributes of the fitted estimator."""
         try:
             self._plan(self._arguments)
-        except (MemoryError, Warning):
+        except (MemoryError, Warning, UnknownCategoryError):
             raise
         except Exception as error:
             if self._path is not None or _has_batches(self._arguments):
@@ -101,7 +102,7 @@ class Fit:
             return
         data = self._data if self._data.sources else Data(self._estimator, moved_to_host(self._arguments))
         if not data.sources:
-            raise TypeError("A checkpoint needs data that safefit can read: NumPy, SciPy, pandas, polars or CuPy.")
+            raise TypeError("A checkpoint needs data that safefit can read: NumPy, SciPy, CuPy or a DataFrame.")
         model = model_identity(self._estimator, self._arguments.get("xgb_model"))
         identity = {"model": model, "data": data_identity(data, self._arguments)}
         self._checkpoint = SavedRounds(Checkpoint(self._path, "XGBoost fit", identity), self._estimator)
@@ -141,6 +142,7 @@ class Fit:
                 (self._train_saving_at_the_end if is_forest(twin) else self._train_saving_rounds)(
                     twin, self._checkpoint
                 )
+        self._data.coding.record_in(twin.get_booster())
         run.steps = planned if is_forest(estimator) else run.steps
         if rounds.outgrown:
             run.end("stopped", "more trees would outgrow the budget")
@@ -191,7 +193,7 @@ class Fit:
 
         def whole(**given: Any) -> xgboost.DMatrix:
             with interrupts_deferred():
-                matrix = getattr(estimator, name)(**given)
+                matrix = getattr(estimator, name)(**data.whole(given))
             if planner.choice.estimate > min(_WORTH_TRIMMING, planner.budget // 2):
                 HOST.trim()
             return matrix
@@ -204,7 +206,7 @@ class Fit:
             pages = None if folder is None else (folder / "matrix", sizes[index][1])
             settings = {"ref": ref, "nthread": estimator.n_jobs, "max_bin": estimator.max_bin}
             rows = route.chunk_rows(shape, planner.shapes[0].widest_column)
-            matrix = matrix_from_chunks(source, rows, pages, settings, given)
+            matrix = matrix_from_chunks(source, data.coding, rows, pages, settings, given)
             if pages:
                 cleanup.callback(matrix.__del__)  # It maps its pages, and a traceback could keep it alive.
             HOST.trim()

@@ -11,14 +11,20 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from safefit._boosting.coding import Coding
 from safefit._boosting.pages import require_space
 from safefit._boosting.sources import Batches, Chunk, Source
 from safefit._memory.host import HOST
-from safefit._memory.rows import forget_pages
+from safefit._tables.arrays import forget_pages
 
 
 def matrix_from_chunks(
-    source: Source, rows: int, pages: tuple[Path, int] | None, settings: dict[str, Any], given: dict[str, Any]
+    source: Source,
+    coding: Coding,
+    rows: int,
+    pages: tuple[Path, int] | None,
+    settings: dict[str, Any],
+    given: dict[str, Any],
 ) -> xgboost.DMatrix:
     """The cuts are those of the whole table, because the sketch meets the same rows in the same order.
 
@@ -34,8 +40,13 @@ def matrix_from_chunks(
     if isinstance(source, Batches) and weight is None:
         weight = source.query_weights
     row_weights = _row_weights(weight, group if qid is None or weight is None else _sizes_of(qid), source.rows)
+    feature_types = coding.feature_types(given["feature_types"], source.columns)
+
+    def chunks() -> Iterator[Chunk]:
+        return (chunk._replace(X=coding.table(chunk.X)) for chunk in source.chunks(rows))
+
     with interrupts_deferred() as interrupted:
-        feed = _Feed(lambda: source.chunks(rows), row_weights, given["feature_types"], pages, interrupted)
+        feed = _Feed(chunks, row_weights, feature_types, pages, interrupted)
         kind = xgboost.QuantileDMatrix if pages is None else xgboost.ExtMemQuantileDMatrix
         try:
             matrix = kind(feed, missing=given["missing"], enable_categorical=given["enable_categorical"], **settings)

@@ -8,14 +8,18 @@ import numpy as np
 import scipy.sparse
 import xgboost
 
+from safefit._boosting import upstream
 from safefit._boosting.boosters import with_own_booster
+from safefit._boosting.coding import categories_for, to_codes
 from safefit._boosting.sources import is_batches
-from safefit._boosting.tables import is_dask
+from safefit._boosting.tables import in_native_byte_order, is_dask, split_qid
 from safefit._memory.backoff import Chunks
 from safefit._memory.host import HOST
-from safefit._memory.rows import Prediction, as_table, forget_pages, rows_of
+from safefit._memory.rows import Prediction
 from safefit._memory.run import Run
 from safefit._memory.sizes import MIB, Limit
+from safefit._tables.arrays import forget_pages, rows_of
+from safefit._tables.conversion import as_column, as_table
 
 # A chunk may be converted twice on its way in, and its margins are copied on their way out.
 _BYTES_A_VALUE = 24
@@ -24,13 +28,15 @@ _LARGEST_CHUNK = 64 * MIB
 _NEGLIGIBLE_VALUES = 256
 # A thread's heap keeps what it has freed. From here on that matters, and copying the model is quick beside predicting.
 _WORTH_A_COPY = 2**18
+_ONE_TABLE = "Predictions take one table. Call predict on the X of each batch."
 
 
 def without_buffers(estimator: Any, X: Any, predict: Callable[[Any, Any], Any]) -> Any:
     """`predict(estimator, X)`. A booster keeps its last result for each thread, so this uses a thread or a booster
     that then ends. `Booster.reset` would free the result too, but is not safe beside other threads."""
     if isinstance(X, list | tuple) and X and is_batches(X):
-        raise TypeError("Predictions take one table. Call predict on the X of each batch.")
+        raise TypeError(_ONE_TABLE)
+    X = in_native_byte_order(X)
     rows = X.shape[0] if getattr(X, "shape", None) else len(X) if isinstance(X, list | tuple) else _WORTH_A_COPY
     values = rows * max(1, vars(estimator).get("n_classes_", 0) - 1)
     if values <= _NEGLIGIBLE_VALUES:
@@ -50,19 +56,34 @@ def without_buffers(estimator: Any, X: Any, predict: Callable[[Any, Any], Any]) 
 def predict_in_chunks(model: Any, X: Any, limit: Limit, progress: bool | str) -> Prediction:
     if is_dask(X):
         return Prediction(model.predict(X), None)
-    booster, table = model.get_booster(), as_table(X)
-    table = table.tocsr() if hasattr(table, "tocsr") else table
+    booster, table = model.get_booster(), _features_in(X, model)
     if len(table.shape) != 2 or table.shape[1] != booster.num_features():
         raise ValueError(f"X has shape {tuple(table.shape)}, but the model takes {booster.num_features()} columns.")
+    categories = categories_for(model, table)
+
+    def predict_rows(start: int, stop: int) -> np.ndarray:
+        rows = in_native_byte_order(rows_of(table, start, stop))
+        return model.predict(to_codes(rows, categories) if categories else rows)
+
     classes = getattr(model, "n_classes_", 1)
     row = _BYTES_A_VALUE * (table.shape[1] + classes)
     with Run(HOST, limit, progress=progress) as run:
         assert run.budget is not None
         chunks, mean = Chunks(run, min(min(run.budget, _LARGEST_CHUNK) // row, _WORTH_A_COPY // classes), row), None
-        for start, part in chunks.map(table.shape[0], lambda *span: model.predict(rows_of(table, *span))):
+        for start, part in chunks.map(table.shape[0], predict_rows):
             mean = np.empty((table.shape[0], *part.shape[1:]), part.dtype) if mean is None else mean
             mean[start : start + len(part)] = part
             forget_pages(table)
         if mean is None:
             mean = model.predict(np.zeros((1, table.shape[1]), np.float32), validate_features=False)[:0]
     return Prediction(mean, None)
+
+
+def _features_in(X: Any, model: upstream.XGBModel) -> Any:
+    """The model's columns of `X`, by name where both have names. A vector is one column."""
+    if isinstance(X, list | tuple) and X and is_batches(X):
+        raise TypeError(_ONE_TABLE)
+    table = as_table(X, names=(names := model.get_booster().feature_names))
+    if len(table.shape) == 1:
+        return as_column(table, names[0] if names else None)
+    return split_qid(table)[0] if isinstance(model, upstream.XGBRanker) else table

@@ -9,7 +9,11 @@ import numpy as np
 import scipy.sparse
 
 from safefit._boosting import tables
-from safefit._memory.rows import forget_pages, rows_of
+from safefit._tables.arrays import forget_pages, rows_of
+from safefit._tables.batches import ColumnOrder, swap_hint
+from safefit._tables.categories import Levels, categories_of, united, with_categories
+from safefit._tables.conversion import to_numpy
+from safefit._tables.frames import Library, in_library, library_of
 
 _BATCHES = "a list of (X, y) batches, or an object whose __iter__ starts afresh"
 
@@ -33,14 +37,14 @@ class Table:
         self.targets = int(np.prod(np.shape(y)[1:]))
 
     @property
-    def categories(self) -> tables.Categories:
-        return tables.categories_of(self._table)
+    def categories(self) -> dict[Any, Levels]:
+        return categories_of(self._table)
 
     def chunks(self, rows: int) -> Iterator[Chunk]:
         table = self._table.tocsr() if self.held_bytes else self._table
-        recoded = self.categories if tables.is_polars(table) else {}  # A slice of polars codes its own values.
+        recoded = {} if library_of(table) == "pandas" else self.categories  # Other slices may code their own values.
         for start in range(0, self.rows, rows):
-            yield Chunk(tables.with_categories(rows_of(table, start, start + rows), recoded))
+            yield Chunk(with_categories(rows_of(table, start, start + rows), recoded))
             forget_pages(table)
 
 
@@ -48,19 +52,27 @@ class Batches:
     """A re-iterable of (X, y) or (X, y, weight). It is read once here, to learn what holds for all of its batches.
 
     `X` and `y` stand in for it where XGBoost's `fit` wants to look at the data: a first row, and the classes.
+
+    Args:
+        names: The order of the columns, where that of the first batch is not to count.
     """
 
     whole_bytes = None
 
-    def __init__(self, batches: Iterable[Any], name: str, ranking: bool, classes: bool) -> None:
+    def __init__(
+        self, batches: Iterable[Any], name: str, ranking: bool, classes: bool, names: list[str] | None = None
+    ) -> None:
         if isinstance(batches, Iterator):
             raise TypeError(f"{name} is a generator or an iterator, which can be read only once. Pass {_BATCHES}.")
         self._batches, self._name, self._ranking = batches, name, ranking
         self.rows = self.size = self.held_bytes = 0
-        self.categories: tables.Categories = {}
+        self.categories: dict[Any, Levels] = {}
         self.y = np.empty(0)
         self._marks: list[int] = []
         self._layout: Any = None
+        self._library: Library | None = None
+        self._order = ColumnOrder()
+        self._order.names = {0: names} if names else {}
         queries: list[Chunk] = []
         for batch, qid in self._read():
             if not self._marks:
@@ -71,9 +83,9 @@ class Batches:
             self.size += (size := tables.size_of(batch.X))
             self.held_bytes = max(self.held_bytes, 2 * size)  # The next batch is made while this one is held.
             self.y = np.union1d(self.y, batch.y) if classes else self.y
-            for column, found in tables.categories_of(batch.X).items():
+            for column, found in categories_of(batch.X).items():
                 known = self.categories.setdefault(column, found)
-                self.categories[column] = tables.united(known, found)
+                self.categories[column] = united(known, found)
             if ranking:
                 queries.append(Chunk(None, qid, batch.weight))
         if not self._marks:
@@ -99,7 +111,7 @@ class Batches:
             yield self._joined(parts)
 
     def _joined(self, parts: list[Chunk]) -> Chunk:
-        X = tables.join([tables.with_categories(part.X, self.categories) for part in parts])
+        X = tables.join([with_categories(part.X, self.categories) for part in parts])
         weight = None if parts[0].weight is None else tables.join([part.weight for part in parts])
         chunk = Chunk(X, tables.join([part.y for part in parts]), weight)
         parts.clear()
@@ -125,18 +137,30 @@ class Batches:
             where = f"Batch {position} of {self._name}"
             if not isinstance(raw, tuple | list) or len(raw) not in (2, 3):
                 raise TypeError(f"{where} is not (X, y) or (X, y, weight). If {self._name} is a table, pass y as well.")
-            X: Any = raw[0] if tables.is_readable(raw[0]) else np.asarray(tables.on_host(raw[0]))
-            X, qid = tables.split_qid(X) if self._ranking else (X, None)
-            X = X.tocsr() if scipy.sparse.issparse(X) else X
-            batch = Chunk(X, *(None if item is None else np.asarray(tables.on_host(item)) for item in raw[1:]))
+            X, qid = tables.split_qid(tables.on_host(raw[0])) if self._ranking else (tables.on_host(raw[0]), None)
+            X = self._features(X, f"{where}: its X")
+            weight = None if len(raw) == 2 or raw[2] is None else self._numbers(raw[2], 2, f"{where}: its weight")
+            batch = Chunk(X, self._numbers(raw[1], 1, f"{where}: its y"), weight)
             self._check(batch, where)
             if X.shape[0]:
                 yield batch, None if qid is None else np.array(qid)
                 forget_pages(X)
 
+    def _features(self, X: Any, what: str) -> Any:
+        """A frame, in the library of the first one, or a sparse matrix, or else an array of numbers."""
+        X = self._order.table(X, 0, what)
+        if library := library_of(X):
+            self._library = self._library or (library if tables.is_readable(X) else "pandas")
+            return in_library(X, self._library)
+        return X if scipy.sparse.issparse(X) else to_numpy(X, what)
+
+    def _numbers(self, item: Any, place: int, what: str) -> np.ndarray:
+        return to_numpy(self._order.table(tables.on_host(item), place, what), what)
+
     def _check(self, batch: Chunk, where: str) -> None:
         if len(batch.X.shape) != 2:
-            raise ValueError(f"{where} has an X of shape {batch.X.shape}. It must have rows and columns.")
+            hint = swap_hint([batch.X.shape, batch.y.shape])
+            raise ValueError(f"{where} has an X of shape {batch.X.shape}. It must have rows and columns.{hint}")
         for label, item in (
             ("y", batch.y),
             ("weight", batch.y if self._ranking or batch.weight is None else batch.weight),
@@ -150,7 +174,7 @@ class Batches:
             if found != self._layout[what]:
                 raise ValueError(
                     f"{where} differs from the first in its {what}: {found} against {self._layout[what]}. Give every "
-                    "batch the same layout, with the columns in the same order."
+                    "batch the same layout."
                 )
 
 
@@ -161,7 +185,8 @@ def is_batches(item: Any) -> bool:
     """Whether `item` is batches, as opposed to a table or to one (X, y) pair."""
     if isinstance(item, tuple | list):
         first = item[0] if item else None
-        return not item or (isinstance(first, tuple | list) and bool(first) and len(np.shape(first[0])) == 2)
+        # Either element may be the table, so that (y, X) gets the error that says so.
+        return not item or (isinstance(first, tuple | list) and any(len(np.shape(part)) == 2 for part in first[:2]))
     return isinstance(item, Iterable) and not isinstance(item, str | dict) and not hasattr(item, "shape")
 
 
@@ -172,7 +197,7 @@ def _copy_of(item: Any) -> Any:
 def _mark_of(batch: Chunk) -> int:
     rows = len(batch.y)
     ends = tables.checksum(rows_of(batch.X, 0, 1), tables.checksum(rows_of(batch.X, rows - 1, rows), rows))
-    return zlib.crc32(repr(batch.y.tolist()).encode() if batch.y.dtype == object else batch.y.tobytes(), ends)
+    return zlib.crc32(batch.y.tobytes(), ends)
 
 
 def _joined_queries(batches: list[Chunk]) -> tuple[Any, Any]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset, default_collate
 
+from safefit._tables.conversion import to_numpy
+from safefit._tables.frames import names_of
 from safefit._tensors.state import random_state, restore_random_state
 
 _CPU = torch.device("cpu")
@@ -23,10 +25,12 @@ class Reader:
 
     Attributes:
         keeps_place: Set it before reading, for `place` to work.
+        first_names: The column names of the frames in the first batch, by their place in it.
     """
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.keeps_place = False
+        self.first_names: dict[int, list[str]] = {}
         self._loader, self._source = loader, _indexed_by_batch(loader)
         samplers = [getattr(holder, "sampler", None) for holder in (loader, getattr(loader, "batch_sampler", None))]
         found = [getattr(holder, "generator", None) for holder in (loader, *samplers)]
@@ -46,6 +50,8 @@ class Reader:
         before = None
         for position, raw in enumerate(self._shuffled_anew()):
             record["read"] += 1
+            if self._begun == 1 and not position and isinstance(raw, list | tuple):
+                self.first_names = {place: names for place, item in enumerate(raw) if (names := names_of(item))}
             # A batch that drew from a global generator after the fit had drawn from it cannot be made again.
             if self.keeps_place and (before is None or before == _global_draws()):
                 _add_checksums(record, raw)
@@ -131,7 +137,8 @@ def _global_draws() -> tuple[Any, ...]:
 def _add_checksums(record: dict[str, Any], raw: Any) -> None:
     for item in raw if isinstance(raw, list | tuple) else ():
         try:
-            values = np.ascontiguousarray(item.detach().cpu().float() if isinstance(item, Tensor) else item, np.float32)
+            numbers = item.detach().cpu().float() if isinstance(item, Tensor) else to_numpy(item, "A batch")
+            values = np.ascontiguousarray(numbers, np.float32)
         except (TypeError, ValueError):  # The check of the batch has a better message.
             continue
         record["in_order"] = zlib.crc32(values.data, record["in_order"])

@@ -5,9 +5,12 @@ from typing import Any
 from gpytorch.likelihoods import SoftmaxLikelihood, _GaussianLikelihoodBase, _OneDimensionalLikelihood
 from torch import Tensor
 
+from safefit._gp.labels import signed
+
 
 def aligned_targets(targets: Tensor, output: Any, likelihood: Any) -> Tensor:
     """`targets`, with a last dimension of size 1 dropped or added as the model's `output` requires."""
+    targets = signed(targets)
     rows, *tasks = output.event_shape
     elementwise = isinstance(likelihood, _GaussianLikelihoodBase | _OneDimensionalLikelihood)
     expected = (rows, *tasks) if elementwise else (rows,)
@@ -17,6 +20,11 @@ def aligned_targets(targets: Tensor, output: Any, likelihood: Any) -> Tensor:
             targets = targets.squeeze(-1)
     elif expected == (rows, 1) and targets.dim() == 1:
         targets = targets.unsqueeze(-1)
+    if isinstance(likelihood, SoftmaxLikelihood) and targets.shape[-1:] != (rows,):
+        raise ValueError(
+            f"The targets have shape {tuple(targets.shape)}, but a SoftmaxLikelihood takes one class for each of the "
+            f"{rows} rows. If they are one-hot, pass targets.argmax(-1)."
+        )
     if not elementwise:
         return targets
     leading = targets.shape[: targets.dim() - len(expected)]

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from safefit._memory.rows import mapping_of
+from safefit._tables.arrays import mapping_of
 
 _REQUEST, _OUTCOME, _WARNINGS, _BASELINE = "request", "outcome", "warnings", "baseline"
 

@@ -7,6 +7,7 @@ import tempfile
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import xgboost
@@ -30,6 +31,7 @@ TABLES = {
     "coo": scipy.sparse.coo_matrix(X * (X > 0)),
     "pandas": FRAME.assign(n=FRAME.n.astype("Int64").mask(X[:, 3] > 1)),
     "polars": pl.from_pandas(FRAME),
+    "arrow": pa.Table.from_pandas(FRAME.mask(X[:, 3:] > 1)),
 }
 
 
@@ -47,7 +49,7 @@ def matrix(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("kind", [kind for kind in TABLES if kind != "polars" or has(xgboost="3.1")])
+@pytest.mark.parametrize("kind", [kind for kind in TABLES if kind not in ("polars", "arrow") or has(xgboost="3.1")])
 @pytest.mark.parametrize("route", ["whole", "chunks", "pages"])
 def test_every_route_grows_upstreams_trees(kind, route, monkeypatch):
     force(monkeypatch, route)
@@ -151,7 +153,12 @@ class Spent:
         (Shuffled(), "turn shuffling off"),
         ([], "no rows"),
         ([(X, y), (X[:, 1:], y)], r"Batch 1 of X differs from the first in its columns: \[5\] against \[6\]"),
-        ([(FRAME, y), (FRAME[["n", "a", "c"]], y)], "in its columns"),
+        ([(FRAME, y), (FRAME[["a", "c"]], y)], r"Batch 1 of X: its X lacks the column\(s\) 'n'"),
+        ([(FRAME[["a", "c"]], y), (FRAME, y)], r"Batch 1 of X: its X has the column\(s\) 'n'"),
+        ([(FRAME, y), (FRAME.assign(c=1.0), y)], "in its columns"),
+        ([(y, X)], "Batch 0 of X .* swap them"),
+        ([(X, y), (X, np.where(y > 0, "yes", "no"))], "Batch 1 of X: its y must hold only numbers"),
+        ([(X, None)], "Batch 0 of X: its y is None"),
         ([(X, y), (X, y, WEIGHTS)], "in its weights"),
         ([(X, y), (X, y[1:])], "3000 rows, but its y has"),
         ([(X, y), X], "Batch 1 of X is not"),

@@ -121,6 +121,6 @@ def _in_one_frame(partition: int, rows: Rows) -> Any:
     import pandas as pd
 
     X = rows["data"]
-    frame = X if tables.is_pandas(X) else pd.DataFrame(X).add_prefix("f")
+    frame = X if isinstance(X, pd.DataFrame) else pd.DataFrame(X).add_prefix("f")
     extras = {f"_{name}": np.ravel(item) for name, item in rows.items() if name != "data"}
     return frame.assign(_place=(partition << 32) + np.arange(len(frame)), **extras)

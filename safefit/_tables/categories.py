@@ -1,0 +1,93 @@
+"""Categorical columns: their levels, and codes that mean the same in every frame."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from safefit._tables.frames import Frame, column_of, library_of, listed, with_columns
+
+# A list, or a pandas Index or an array, whose dtype XGBoost insists on when it predicts.
+Levels: TypeAlias = Any
+
+_NULL, _UNKNOWN = -1, -2
+
+
+class UnknownCategoryError(ValueError):
+    """The code for a categorical value cannot be known."""
+
+
+def categorical_labels(table: Any) -> list[Any]:
+    """The labels of a frame's categorical columns. Other tables have none."""
+    schema = nw.from_native(table, eager_only=True).schema if library_of(table) else {}
+    return [label for label, dtype in schema.items() if isinstance(dtype, nw.Categorical | nw.Enum)]
+
+
+def categories_of(table: Any) -> dict[Any, Levels]:
+    """The levels of each categorical column, in the order of their codes."""
+    return {label: _levels_and_codes(table, label)[0] for label in categorical_labels(table)}
+
+
+def as_list(levels: Levels) -> list[Any]:
+    return levels if isinstance(levels, list) else levels.tolist()
+
+
+def united(known: Levels, found: Levels) -> Levels:
+    """The levels of both: in their order if that is the same, and else sorted."""
+    if as_list(known) == as_list(found):
+        return known
+    return sorted({*known, *found}) if isinstance(known, list) else known.union(found)
+
+
+def codes_of(frame: Frame, label: Any, levels: Levels | None = None) -> np.ndarray:
+    """Each row's position in `levels`, or else in the column's own, as float32 with NaN for nulls."""
+    codes = _levels_and_codes(frame, label)[1] if levels is None else _recoded(frame, label, levels)
+    return np.where(codes == _NULL, np.float32("nan"), codes.astype(np.float32))
+
+
+def with_categories(frame: Frame, categories: Mapping[Any, Levels]) -> Frame:
+    """A shallow copy of the frame, in which these columns have exactly these levels.
+
+    Raises:
+        UnknownCategoryError: If a row holds any other value.
+    """
+    if not categories:
+        return frame
+    library, module = library_of(frame), nw.get_native_namespace(nw.from_native(frame, eager_only=True))
+    columns = {}
+    for label, levels in categories.items():
+        codes = _recoded(frame, label, levels)
+        if library == "pandas":
+            columns[label] = module.Categorical.from_codes(codes, levels)
+        elif library == "polars":
+            names = module.Series(as_list(levels), dtype=module.Enum(as_list(levels)))
+            columns[label] = names.gather(module.Series(codes).replace(_NULL, None))
+        else:
+            indices = module.array(codes, mask=codes == _NULL)
+            columns[label] = module.DictionaryArray.from_arrays(indices, module.array(as_list(levels)))
+    return with_columns(frame, columns)
+
+
+def _levels_and_codes(frame: Frame, label: Any) -> tuple[Levels, np.ndarray]:
+    """narwhals does not give a column's codes, and pandas has to work without Arrow."""
+    column = column_of(frame, label)
+    if library_of(frame) == "pandas" and column.to_native().dtype == "category":
+        values = column.to_native().array
+        return values.categories, values.codes
+    values = column.to_arrow()
+    return values.dictionary.to_pylist(), values.indices.cast("int32").fill_null(_NULL).to_numpy()
+
+
+def _recoded(frame: Frame, label: Any, levels: Levels) -> np.ndarray:
+    own, codes = _levels_and_codes(frame, label)
+    if (own := as_list(own)) == (levels := as_list(levels)):
+        return codes.astype(np.int32)
+    positions = {level: position for position, level in enumerate(levels)} | {None: _NULL}
+    recoded = np.array([*(positions.get(level, _UNKNOWN) for level in own), _NULL], np.int32)[codes]
+    if unknown := [own[code] for code in np.unique(codes[recoded == _UNKNOWN])]:
+        raise UnknownCategoryError(
+            f"Found a category not in the training set: the column {label!r} holds {listed(unknown)}. Make those "
+            "values null, or train with them among the column's categories."
+        )
+    return recoded
