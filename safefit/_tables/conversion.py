@@ -62,7 +62,7 @@ def to_numpy(item: Any, what: str) -> np.ndarray:
         if isinstance(column := nw.from_native(table, series_only=True, pass_through=True), nw.Series):
             return numbers_in(column)
         if np.ma.isMaskedArray(table):
-            return table.astype(np.float64).filled(np.nan)
+            return np.ma.filled(table.astype(np.float64), np.nan)
         array = table.toarray() if scipy.sparse.issparse(table) else np.asarray(table)
         if array.dtype.kind in "cmM":
             raise ValueError(f"its type is {array.dtype}")

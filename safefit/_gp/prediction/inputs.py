@@ -32,6 +32,7 @@ class Inputs:
         self._device, self._dtype, self.is_flat = device, dtype, False
         self._keeps_integers, self._rows_first = several or takes_tokens(model), has_rows_first(model)
         shape = self._tables[0].shape
+        self.batch_shape: list[int]
         *self.batch_shape, self.rows, columns = (shape[0], shape[-1]) if self._rows_first else shape
         if (expected := widths_of(model)) and columns not in expected:
             raise ValueError(
