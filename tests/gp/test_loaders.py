@@ -60,7 +60,7 @@ def test_a_tensor_dataset_is_indexed_once_a_batch_and_shuffled_alike(monkeypatch
     lookups, original = [], TensorDataset.__getitem__
     monkeypatch.setattr(TensorDataset, "__getitem__", lambda self, i: lookups.append(i) or original(self, i))
     assert_same_parameters(after_a_few_steps(loader_of(X, Y, shuffle=True)), expected)
-    assert len(lookups) == 7
+    assert len(lookups) == 4 + 7  # One epoch for the starting values, and then the steps.
 
 
 def test_batches_go_to_the_models_device_and_dtype(device):
