@@ -12,14 +12,15 @@ from safefit._boosting import upstream
 from safefit._boosting.boosters import with_own_booster
 from safefit._boosting.coding import categories_for, to_codes
 from safefit._boosting.sources import is_batches
-from safefit._boosting.tables import in_native_byte_order, is_dask, split_qid
+from safefit._boosting.tables import in_native_byte_order, is_dask, is_readable, split_qid
 from safefit._memory.backoff import Chunks
 from safefit._memory.host import HOST
 from safefit._memory.rows import Prediction
 from safefit._memory.run import Run
 from safefit._memory.sizes import MIB, Limit
 from safefit._tables.arrays import forget_pages, rows_of
-from safefit._tables.conversion import as_column, as_table
+from safefit._tables.conversion import as_column, as_table, to_numpy
+from safefit._tables.frames import library_of
 
 # A chunk may be converted twice on its way in, and its margins are copied on their way out.
 _BYTES_A_VALUE = 24
@@ -63,6 +64,8 @@ def predict_in_chunks(model: Any, X: Any, limit: Limit, progress: bool | str) ->
 
     def predict_rows(start: int, stop: int) -> np.ndarray:
         rows = in_native_byte_order(rows_of(table, start, stop))
+        if library_of(rows) and not is_readable(rows):  # Before 3.0, XGBoost reads only pandas' names.
+            rows = to_numpy(rows, "X")
         return model.predict(to_codes(rows, categories) if categories else rows)
 
     classes = getattr(model, "n_classes_", 1)

@@ -60,8 +60,8 @@ def by_name(table: Frame, names: Sequence[str] | None, what: str) -> Frame:
         return table
     if missing := sorted(set(names) - set(labels), key=list(names).index):
         raise ValueError(
-            f"{what} lacks the column(s) {listed(missing)}. Columns are matched by name, and it has {listed(labels)}. "
-            "Add or rename them, or pass an array to match by position."
+            f"{what} lacks the column(s) {listed(missing)}. The model takes {len(names)} columns, matched by name, "
+            f"and this has {listed(labels)}. Add or rename them, or pass an array to match by position."
         )
     return nw.from_native(table, eager_only=True)[list(names)].to_native()
 
