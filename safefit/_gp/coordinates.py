@@ -119,7 +119,7 @@ def _scale_of(
         spread = parameter.std(dim=-2, keepdim=True)
         return inducing_scale * torch.where(spread > 0, spread, 1.0)
     if name == "lmc_coefficients":
-        return _mixing_scale(mll, parameter, module.latent_dim - 1)
+        return mixing_scale(parameter, module.latent_dim - 1) / _leverage(mll, parameter)
     if name == "task_noise_covar_factor":
         return _VARIATIONAL_SCALE * parameter.norm(dim=-1, keepdim=True).clamp_min(1e-30)
     if not isinstance(module, Mean) or module.constraint_for_parameter_name(name) is not None:
@@ -134,14 +134,18 @@ def _scale_of(
     return scale
 
 
-def _mixing_scale(mll: Any, coefficients: Tensor, latent_dim: int) -> Tensor:
-    """A coefficient moves in proportion to its task, and less if it also multiplies a large mean."""
+def mixing_scale(coefficients: Tensor, latent_dim: int) -> Tensor:
+    """How far a unit step moves the coefficients of an LMC: in proportion to their task."""
     size = coefficients.norm(dim=latent_dim, keepdim=True)
-    scale = _MIXING_SCALE * torch.where(size > 0, size, 1.0)
+    return _MIXING_SCALE * torch.where(size > 0, size, 1.0)
+
+
+def _leverage(mll: Any, coefficients: Tensor) -> Tensor | float:
+    """How much further a coefficient moves its task because it also multiplies the latent's mean."""
     for module in mll.modules():
         if isinstance(module, ConstantMean) and module.raw_constant.shape in ((), coefficients.shape[:-1]):
-            scale = scale / (1 + module.constant.detach().square()).sqrt().unsqueeze(-1)
-    return scale
+            return (1 + module.constant.detach().square()).sqrt().unsqueeze(-1)
+    return 1.0
 
 
 def _linear(scale: Tensor) -> Chart:

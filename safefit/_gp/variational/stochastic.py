@@ -15,10 +15,11 @@ from gpytorch.variational import (
 from torch import Tensor
 from torch.optim import Adam, Optimizer
 
-from safefit._gp.coordinates import Coordinates
+from safefit._gp.coordinates import Coordinates, mixing_scale
 from safefit._gp.models import is_variational
 from safefit._gp.variational.latents import inducing_strategy, prior_variance
 from safefit._gp.variational.natural import natural_step
+from safefit._gp.variational.task_means import task_means_of
 
 _ADAM_RATE = 0.05
 _NATURAL_RATE = 0.2
@@ -53,6 +54,11 @@ class ScaledOptimizer(Optimizer):
         self._coordinates = Coordinates(
             mll, {name: p for name, p in parameters.items() if id(p) not in natural}, spread
         )
+        self._task_means = task_means_of(mll, wanted)
+        if self._task_means is not None:
+            coefficients = self._task_means.coefficients
+            name = next(name for name, parameter in parameters.items() if parameter is coefficients)
+            self._coordinates.rescale({name: mixing_scale(coefficients.detach(), -2)})
         free = list(self._coordinates.free.values())
         self._adam = Adam(free, lr=_ADAM_RATE, betas=(0.9, 0.99)) if free else None
 
@@ -84,9 +90,14 @@ class ScaledOptimizer(Optimizer):
         if self._adam is not None:
             self._adam.param_groups[0]["lr"] = lr
             self._coordinates.read_values()  # Bounds and callbacks may have moved them.
+            if self._task_means is not None:
+                self._task_means.correct_gradient()
+                before = self._task_means.copy()
             self._coordinates.read_gradients()
             self._adam.step()
             self._coordinates.write_values()
+            if self._task_means is not None:
+                self._task_means.make_up_for(before)
 
 
 def _prior_spread(mll: Any) -> Tensor:
