@@ -17,7 +17,7 @@ from safefit._gp.lbfgs import scaled_minimize
 from safefit._gp.models import bounds_of, trainable
 from safefit._gp.variational.collapsed import Data, Optimum, backward_bound, best_q, prior_loss
 from safefit._gp.variational.diagnosis import warn_if_constant, warn_if_rounded
-from safefit._gp.variational.initialization import initialize, is_untrained
+from safefit._gp.variational.initialization import initialize, is_untrained, spread_out
 from safefit._gp.variational.jitter import Jitter, jitter_of, rounding_of
 from safefit._gp.variational.latents import spread_of, target_rows
 from safefit._gp.variational.noise import with_stored_noise
@@ -67,6 +67,10 @@ class ClosedFormFit:
 
     def _fit(self) -> int:
         sizes = stage_sizes(self._inducing, self._sample.rows, self._total)
+        if self._keeper.recall(self._entry) is None:  # Ctrl-C in here leaves the model untrained.
+            if is_untrained(self._gp.mll):
+                initialize(self._objective, self._sample, self._parameters.values())
+            self._jitter.follow(self._sample)
         try:
             most_rows = self._optimise(sizes) if self._parameters else 0
             self._set_q(self._data(self._total))
@@ -87,10 +91,7 @@ class ClosedFormFit:
         schedule, rows_so_far, self._used = Schedule(), 0, stages[0][1]
         state = self._keeper.recall(self._entry)
         if state is None:
-            if untrained := is_untrained(self._gp.mll):
-                initialize(self._objective, self._sample, self._parameters.values())
-            self._jitter.follow(self._sample)
-            if untrained:
+            if is_untrained(self._gp.mll):
                 self._choose_start(self._data(sizes[0]))
             first = 0
         else:
@@ -167,6 +168,7 @@ class ClosedFormFit:
         points.copy_(x[..., -self._inducing :, :])
         if not self._loss_at_start(data) < given_loss - _CLEARLY_BETTER:
             points.copy_(given)
+        spread_out(points, x)
 
     def _loss_at_start(self, data: Data) -> float:
         with contextlib.suppress(NotPSDError):

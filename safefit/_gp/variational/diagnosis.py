@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.likelihoods import LaplaceLikelihood, StudentTLikelihood, _GaussianLikelihoodBase
+from gpytorch.models import ApproximateGP
 from gpytorch.models.deep_gps import DeepGP
-from gpytorch.variational import NNVariationalStrategy
+from gpytorch.variational import LMCVariationalStrategy, NNVariationalStrategy
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from safefit._gp.batches import Batch
 from safefit._gp.models import device_of
 from safefit._gp.shapes import aligned_targets
-from safefit._gp.variational.latents import inducing_strategy, on_host, prior_variance, target_rows
+from safefit._gp.variational.latents import inducing_strategy, on_host, prior_variance, spread_of, target_rows
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._memory.backoff import is_out_of_memory
 from safefit._memory.errors import warn
@@ -35,7 +36,7 @@ def warn_if_constant(objective: VariationalObjective, sample: Batch) -> None:
     gains = objective.guarded(lambda: _gains_if_known(objective, sample.take(slice(0, _ROWS))))
     flat = [index for index, gain in enumerate(gains) if gain < _LEAST_GAIN]
     which = f" for output {', '.join(map(str, flat))}" if len(gains) > 1 else ""
-    cause = _signal_out_of_reach(objective.mll, sample)
+    cause = _signal_out_of_reach(objective.mll, sample) or _means_out_of_reach(objective, sample)
     if flat and cause:
         warn(f"The fit ended no better than a constant{which}. {cause}")
     elif cause:
@@ -87,6 +88,24 @@ def _signal_out_of_reach(mll: Any, sample: Batch) -> str | None:
     )
 
 
+def _means_out_of_reach(objective: VariationalObjective, sample: Batch) -> str | None:
+    """What to tell the user if an LMC has to spend one of too few latents on the offsets of its tasks."""
+    mll, lmc = objective.mll, getattr(objective.mll.model, "variational_strategy", None)
+    if type(objective.module).__call__ is not ApproximateGP.__call__ or not isinstance(lmc, LMCVariationalStrategy):
+        return None
+    targets, spare = target_rows(mll, sample), lmc.num_tasks - lmc.num_latents
+    if spare <= 0 or targets is None or targets.shape[:-1] != (lmc.num_tasks,) or sample.rows < 2:
+        return None
+    targets = targets / spread_of(targets).unsqueeze(-1)
+    raw, centred = (torch.linalg.eigvalsh(m)[:spare].sum() for m in (targets @ targets.T / sample.rows, targets.cov()))
+    if not isinstance(mll.likelihood, ADDITIVE_NOISE) or raw < 1.5 * centred + 0.02:
+        return None
+    return (
+        f"An LMC mixes the means of its latents too, and {lmc.num_latents} cannot give both the means and the "
+        f"variation of these {lmc.num_tasks} targets. Subtract each target's mean, or add a latent."
+    )
+
+
 def _gains_if_known(objective: VariationalObjective, sample: Batch) -> list[float]:
     try:
         with torch.no_grad(), preserved_random_state(device_of(objective.mll), seed=0):
@@ -118,10 +137,10 @@ def _gains(objective: VariationalObjective, sample: Batch) -> Tensor:
         level = mean.mean(axis, keepdim=True)
         spread = (torch.cat(variances, axis) + (mean - level).square()).mean(axis, keepdim=True)
         gains = mean.new_zeros(())
-        for part, *own, observed in zip(parts, means, variances, targets, strict=True):
-            constant = level.expand_as(own[0]), spread.expand_as(own[0])
-            better, worse = (_log_density(mll.likelihood, *each, axis, observed, part) for each in (own, constant))
-            gains += (better - worse).mean() * part.rows / sample.rows
+        for part, own_mean, own_variance, observed in zip(parts, means, variances, targets, strict=True):
+            own = _log_density(mll.likelihood, own_mean, own_variance, axis, observed, part)
+            flat = level.expand_as(own_mean), spread.expand_as(own_mean)
+            gains += (own - _log_density(mll.likelihood, *flat, axis, observed, part)).mean() * part.rows / sample.rows
     divergence = mll.model.variational_strategy.kl_divergence().sum() / (mll.num_data * gains.numel())
     # The rows are those of the fit. On them, a fit to pure noise gains about twice its KL term, which is small.
     return gains - (2.5 * divergence).clamp(0, min(0.15, max(0.03, 20 / mll.num_data)))

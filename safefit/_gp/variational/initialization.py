@@ -86,6 +86,13 @@ def initialize(objective: VariationalObjective, sample: Batch, parameters: Itera
         restore(mll, team.broadcast(state()))
 
 
+def spread_out(points: Tensor, x: Tensor) -> None:
+    """Part inducing points a little in each column where they are equal, as in a rare flag. That sets their steps."""
+    equal = (points == points[..., :1, :]).all(-2, keepdim=True)
+    ramp = torch.linspace(-0.1, 0.1, points.size(-2), dtype=points.dtype, device=points.device).unsqueeze(-1)
+    points.add_(equal * ramp * x.std(-2, keepdim=True, correction=0))
+
+
 class _Start:
     def __init__(self, objective: VariationalObjective, sample: Batch, defaults: Defaults) -> None:
         self._objective, self._sample, self._defaults = objective, sample, defaults
@@ -210,6 +217,8 @@ class _Start:
                 break
         if may_move and (_lie_outside(points, x) or are_much_better(found, regression.score(points[..., chosen, :]))):
             points.copy_(start)
+        if may_move:
+            spread_out(points, x)
         return found
 
     def _start_noise(self, noise: Tensor, variance: Tensor) -> None:

@@ -154,8 +154,8 @@ def choose_lengths(lengths: list[Length], defaults: Defaults, regression: Regres
     if not all(length.spread.shape[:-2] == losses.shape[1:] for length in lengths):
         losses = losses.reshape(len(losses), -1).mean(-1)
     best = losses.argmin(0)
-    for length, values in zip(lengths, zip(*candidates, strict=True), strict=True):
-        chosen = torch.stack(values).gather(0, best[None, ..., None, None].expand(1, *length.spread.shape))
+    for length, tried in zip(lengths, zip(*candidates, strict=True), strict=True):
+        chosen = torch.stack(tried).gather(0, best[None, ..., None, None].expand(1, *length.spread.shape))
         defaults.replace(length.kernel, length.name, chosen[0])
     return Score(*(column.gather(0, best.expand(1, *column.shape[1:]))[0] for column in table))
 

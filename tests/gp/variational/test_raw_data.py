@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import safefit
 from tests.support import zoo
 
-pytestmark = pytest.mark.filterwarnings("error:The fit ended no better", "error:.*cannot resolve")
+pytestmark = pytest.mark.filterwarnings("error:The fit ended no better", "error:.*cannot (resolve|give)")
 JITTER = "jitter_val is now"
 
 
@@ -89,6 +89,35 @@ def test_an_lmc_on_targets_of_different_scales(latents, offset):
     X, Y, scales = three_targets()
     mll = fit(svgp(X, tasks=3, latents=latents), X, Y + offset * scales, 50)
     assert (rmse(mll, X, Y + offset * scales) / scales).max() < 0.13
+
+
+def test_a_step_on_lmc_coefficients_leaves_the_tasks_means_alone():
+    X, Y, scales = three_targets()
+    mll = svgp(X, tasks=3, latents=3)
+    start = start_of(mll, X, Y + 1e4 * scales)
+    coefficients, latent_means = mll.model.variational_strategy.lmc_coefficients, mll.model.mean_module.constant
+    assert ((coefficients - start["lmc_coefficients"]) / scales).abs().max() > 0.01
+    assert ((latent_means @ coefficients - Y.mean(0)) / scales - 1e4).abs().max() < 0.2
+
+
+def test_an_lmc_with_too_few_latents_for_the_offsets_says_so():
+    X, Y, scales = three_targets()
+    with pytest.warns(UserWarning, match="Subtract each target's mean"):
+        fit(svgp(X, tasks=3, latents=2), X[:60], (Y + scales * torch.tensor([5, -20, 3]))[:60], 100)
+
+
+def test_a_finished_fit_comes_back_from_its_checkpoint_with_its_jitter(tmp_path):
+    X, y = prices()
+    with pytest.warns(safefit.FallbackWarning, match=JITTER):
+        first, again = (fit(svgp(X), X, 1e-5 * y, checkpoint=tmp_path / "fit") for _ in range(2))
+    assert torch.equal(again.model(X).mean, first.model(X).mean)
+
+
+def test_a_rare_flag_in_small_units():
+    Z = sample(400, 2)
+    flag = torch.arange(400) % 40 == 20
+    X, y = torch.stack([Z[:, 0], 1e-4 * flag], -1), noisy(torch.sin(4 * Z[:, 0]) + flag)
+    assert rmse(fit(svgp(X), X, y, 60), X, y) < 0.13
 
 
 def test_each_output_gets_its_own_scale_and_jitter_in_float32():
