@@ -194,9 +194,9 @@ def inject_faults(faults: int, seed: int) -> collections.Counter[str]:
 
 
 def _share_of_saving(kind: str) -> tuple[float, int]:
-    from safefit._memory.pace import Pace
+    from safefit._core.checkpoint.interval import SaveInterval
 
-    saving, times = Pace.saving, []
+    saving, times = SaveInterval.saving, []
 
     class Timed:
         def __init__(self, *args: Any) -> None:
@@ -210,7 +210,7 @@ def _share_of_saving(kind: str) -> tuple[float, int]:
             self._inner.__exit__(*error)
             times.append(time.perf_counter() - self._started)
 
-    Pace.saving = lambda *args: Timed(*args)  # type: ignore[method-assign, assignment, return-value]
+    SaveInterval.saving = lambda *args: Timed(*args)  # type: ignore[method-assign, assignment, return-value]
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         model, _ = KINDS[kind][0](100 if kind == "train_steps" else 600, checkpoint=f"{folder}/fit.ckpt")
     return sum(times) / safefit.report(model).seconds, len(times)

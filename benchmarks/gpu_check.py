@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import safefit
-from safefit._doctor import installed_versions
+from safefit._cli.doctor import installed_versions
 
 _TOTAL_SECONDS, _TEST_SECONDS, _JOB_SECONDS = 450, 200, 45
 

@@ -41,7 +41,7 @@ def accuracy() -> Rows:
 def _product(library: str, n: int) -> Cost:
     from gpytorch.kernels.keops import RBFKernel
 
-    from safefit._gp.exact.fused import fused_product
+    from safefit._gp.kernels.products.numba_kernels import fused_product
 
     X, vectors, kernel = synthetic(n, 10, torch.float32)[0], torch.randn(n, 11), RBFKernel()
 

@@ -6,25 +6,33 @@ Names load on first use, so that importing safefit imports no framework.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from safefit import _moved  # noqa: F401
+
 if _TYPE_CHECKING:
+    from safefit._api.models import release, to_cpu
+    from safefit._api.plan import plan
+    from safefit._api.predict import predict
+    from safefit._api.scope import scope
     from safefit._boosting.estimators import XGBClassifier, XGBRanker, XGBRegressor, XGBRFClassifier, XGBRFRegressor
+    from safefit._core.errors import FallbackWarning, MemoryBudgetError
+    from safefit._core.reporting.plan import Plan
+    from safefit._core.reporting.report import Report, report
+    from safefit._core.reporting.results import Prediction, Step
     from safefit._gp.acquisition import optimize_acqf
     from safefit._gp.fit import fit_gpytorch_mll
-    from safefit._gp.steps import train_steps
+    from safefit._gp.train_steps import train_steps
     from safefit._isolation.call import isolated
-    from safefit._memory.errors import FallbackWarning, MemoryBudgetError
-    from safefit._memory.report import report
-    from safefit._models import release, to_cpu
-    from safefit._planning import plan
-    from safefit._prediction import predict
-    from safefit._scope import scope
-    from safefit._tensors.minimize import torch_minimize
+    from safefit._torch.minimize import torch_minimize
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
     "MemoryBudgetError",
+    "Plan",
+    "Prediction",
+    "Report",
+    "Step",
     "XGBClassifier",
     "XGBRFClassifier",
     "XGBRFRegressor",
@@ -44,8 +52,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "FallbackWarning": "_memory.errors",
-    "MemoryBudgetError": "_memory.errors",
+    "FallbackWarning": "_core.errors",
+    "MemoryBudgetError": "_core.errors",
+    "Plan": "_core.reporting.plan",
+    "Prediction": "_core.reporting.results",
+    "Report": "_core.reporting.report",
+    "Step": "_core.reporting.results",
     "XGBClassifier": "_boosting.estimators",
     "XGBRFClassifier": "_boosting.estimators",
     "XGBRFRegressor": "_boosting.estimators",
@@ -54,14 +66,14 @@ _HOMES = {
     "fit_gpytorch_mll": "_gp.fit",
     "isolated": "_isolation.call",
     "optimize_acqf": "_gp.acquisition",
-    "plan": "_planning",
-    "predict": "_prediction",
-    "release": "_models",
-    "report": "_memory.report",
-    "scope": "_scope",
-    "to_cpu": "_models",
-    "torch_minimize": "_tensors.minimize",
-    "train_steps": "_gp.steps",
+    "plan": "_api.plan",
+    "predict": "_api.predict",
+    "release": "_api.models",
+    "report": "_core.reporting.report",
+    "scope": "_api.scope",
+    "to_cpu": "_api.models",
+    "torch_minimize": "_torch.minimize",
+    "train_steps": "_gp.train_steps",
 }
 
 if not _TYPE_CHECKING:  # A module-level __getattr__ would hide users' typos from their type checker.
@@ -69,7 +81,9 @@ if not _TYPE_CHECKING:  # A module-level __getattr__ would hide users' typos fro
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'safefit' has no attribute {name!r}")
+        _import_module("safefit._api.frameworks")  # A release asks the frameworks about their cycles.
         globals()[name] = value = getattr(_import_module(f"safefit.{_HOMES[name]}"), name)
+        value.__module__ = __name__  # So that its pickle names no private module.
         return value
 
 

@@ -9,11 +9,11 @@ def main() -> None:
     commands.add_parser("demo", help="fit two GPs and a classifier on data that scikit-learn ships")
     commands.add_parser("doctor", help="print versions, devices, memory limits and the upstream faults that apply")
     if parser.parse_args().command == "doctor":
-        from safefit._doctor import diagnosis
+        from safefit._cli.doctor import diagnosis
 
         print(diagnosis())
     else:
-        from safefit._demo import run_demo
+        from safefit._cli.demo import run_demo
 
         run_demo()
 

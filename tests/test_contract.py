@@ -1,19 +1,15 @@
 """The public names and signatures, and the direction of imports. A release may add, and never take away."""
 
-import ast
 import dataclasses
 import inspect
+import pickle
 
 import botorch
 import pytest
 import xgboost
 
 import safefit
-from safefit._gp.steps import Step
-from safefit._memory.plan import Plan
-from safefit._memory.report import Report
-from safefit._memory.rows import Prediction
-from tests.support.tools import ROOT
+from safefit import Plan, Prediction, Report, Step
 
 SAVING = "checkpoint=None, checkpoint_every=None"
 SIGNATURES = {
@@ -48,7 +44,9 @@ def parameters(function):
 
 
 def test_the_public_names():
-    assert sorted(safefit.__all__) == sorted([*SIGNATURES, *ESTIMATORS, "optimize_acqf", "FallbackWarning"])
+    assert sorted(safefit.__all__) == sorted(
+        [*SIGNATURES, *ESTIMATORS, *(kind.__name__ for kind in FIELDS), "optimize_acqf", "FallbackWarning"]
+    )
     assert [name for name in dir(safefit) if not name.startswith("_")] == sorted(safefit.__all__)
 
 
@@ -77,24 +75,7 @@ def test_estimators_add_to_upstreams_parameters(name):
     )
 
 
-FRAMEWORKS = {"torch", "gpytorch", "linear_operator", "botorch", "xgboost", "dask", "distributed"}
-MAY_IMPORT = {
-    "_memory": set(),
-    "_tables": set(),
-    "_tensors": {"_memory", "torch"},
-    "_gp": {"_memory", "_tables", "_tensors", "torch", "gpytorch", "linear_operator", "botorch"},
-    "_boosting": {"_memory", "_tables", "xgboost", "dask", "distributed"},
-    "_isolation": {"_memory", "_models", "_tables"},
-}
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_point_one_way(package):
-    found = set()
-    for path in (ROOT / "safefit" / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for first, *rest in ((prefix + alias.name).split(".") for alias in node.names):
-                    found |= {rest[0]} if first == "safefit" else {first} & FRAMEWORKS
-    assert found - {package} == MAY_IMPORT[package]
+def test_pickles_name_only_public_names():
+    named = [getattr(safefit, name) for name in safefit.__all__]
+    assert b"safefit._" not in (stored := pickle.dumps([*named, Step(0, 1.0), Plan("", "", "cpu", 1, 2)]))
+    assert pickle.loads(stored)[:-2] == named

@@ -1,6 +1,6 @@
 import torch
 
-from safefit import _doctor
+from safefit._cli import doctor as _doctor
 from tests.support.tools import python
 
 
@@ -8,7 +8,7 @@ def test_it_names_versions_the_limit_and_why_keops_fails():
     code = """
         import resource, runpy, sys
         resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
-        from safefit._memory import host
+        from safefit._core.memory import host
         host.psutil.virtual_memory = lambda: type("Memory", (), {"available": 2**40})
         host.cgroup_headroom = lambda: []
         sys.argv[1:] = ["doctor"]

@@ -10,7 +10,7 @@ from gpytorch.mlls import VariationalELBO
 from torch.utils.data import DataLoader, TensorDataset
 
 import safefit
-from safefit._memory.sizes import MIB
+from safefit._core.memory.sizes import MIB
 from tests.support.tools import allocated, live_graphs, python
 
 

@@ -113,4 +113,4 @@ def test_nothing_needs_proc_glibc_or_resource(platform, monkeypatch, tmp_path):
     model = fresh.XGBRegressor(n_estimators=2).fit([[0], [1]], [0, 1], checkpoint=tmp_path / "fit.ckpt")
     assert fresh is not safefit
     assert fresh.report(model).limit_bytes > 0
-    assert sys.modules["safefit._memory.host"]._malloc_trim() is None
+    assert sys.modules["safefit._core.memory.host"]._malloc_trim() is None

@@ -6,7 +6,7 @@ from typing import Any
 
 from xgboost import Booster
 
-from safefit._memory.graph import Rule
+from safefit._core.graph import Rule
 
 # It brought `Booster.reset`, paged quantised matrices, and the Dask interface that safefit uses.
 IS_XGBOOST_3 = hasattr(Booster, "reset")

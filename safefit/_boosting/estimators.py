@@ -11,9 +11,9 @@ from safefit._boosting.coding import for_prediction
 from safefit._boosting.fit import Fit
 from safefit._boosting.predict import without_buffers
 from safefit._boosting.tables import is_dask
-from safefit._memory.errors import warn
-from safefit._memory.sizes import MemoryLimit
-from safefit._memory.tracebacks import unpinning
+from safefit._core.errors import warn
+from safefit._core.memory.sizes import MemoryLimit
+from safefit._core.tracebacks import unpinning
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -21,12 +21,12 @@ from safefit._boosting.planner import LEFT_THE_GPU, Planner
 from safefit._boosting.rounds import Rounds, stop_reason
 from safefit._boosting.saved_rounds import SavedRounds
 from safefit._boosting.sources import is_batches
-from safefit._memory.backoff import with_backoff
-from safefit._memory.checkpoint import Checkpoint, CheckpointPath
-from safefit._memory.host import HOST
-from safefit._memory.pace import Pace
-from safefit._memory.run import Run
-from safefit._memory.sizes import MIB, parse_limit
+from safefit._core.backoff import with_backoff
+from safefit._core.checkpoint.file import Checkpoint, CheckpointPath
+from safefit._core.checkpoint.interval import SaveInterval
+from safefit._core.memory.host import HOST
+from safefit._core.memory.sizes import MIB, parse_limit
+from safefit._core.run import Run
 from safefit._tables.categories import UnknownCategoryError
 
 _WORTH_TRIMMING = 32 * MIB
@@ -44,7 +44,7 @@ class Fit:
         path: CheckpointPath,
         every: int | None,
     ) -> None:
-        self._path, self._pace = path, Pace(path, every)
+        self._path, self._pace = path, SaveInterval(path, every)
         self._checkpoint: SavedRounds | None = None
         self._estimator, self._upstream_fit, self._arguments = estimator, upstream_fit, arguments
         self._limit = parse_limit(estimator.memory_limit)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from safefit._boosting.boosters import IS_XGBOOST_3
-from safefit._memory.sizes import KIB, MIB
+from safefit._core.memory.sizes import KIB, MIB
 
 _FIXED = 4 * MIB
 _SLACK = 1.05

@@ -12,8 +12,8 @@ from safefit._boosting import tables, upstream
 from safefit._boosting.data import Data
 from safefit._boosting.parameters import is_forest
 from safefit._boosting.sources import Source
-from safefit._memory.identity import described, signature_of
-from safefit._memory.sizes import MIB
+from safefit._core.checkpoint.identity import described, signature_of
+from safefit._core.memory.sizes import MIB
 
 # A fit may go on with other values of these.
 _FREE = {"n_jobs", "nthread", "device", "verbosity", "validate_parameters", "importance_type", "callbacks"}

@@ -14,7 +14,7 @@ import xgboost
 from safefit._boosting.coding import Coding
 from safefit._boosting.pages import require_space
 from safefit._boosting.sources import Batches, Chunk, Source
-from safefit._memory.host import HOST
+from safefit._core.memory.host import HOST
 from safefit._tables.arrays import forget_pages
 
 

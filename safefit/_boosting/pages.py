@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from safefit._memory.sizes import MIB, format_bytes
+from safefit._core.memory.sizes import MIB, format_bytes
 
 _PREFIX = "safefit-pages-"
 _MARGIN = MIB

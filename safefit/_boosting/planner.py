@@ -8,11 +8,11 @@ from safefit._boosting.data import Data
 from safefit._boosting.footprint import Route, Shape, working_bytes
 from safefit._boosting.parameters import trees_of
 from safefit._boosting.planning import LEAST_USEFUL_CACHE, Choice, choose, chunk_bytes_for
-from safefit._memory.errors import MemoryBudgetError
-from safefit._memory.host import HOST
-from safefit._memory.plan import Plan
-from safefit._memory.siblings import fair_share
-from safefit._memory.sizes import MIB, Limit
+from safefit._core.errors import MemoryBudgetError
+from safefit._core.memory.host import HOST
+from safefit._core.memory.siblings import fair_share
+from safefit._core.memory.sizes import MIB, Limit
+from safefit._core.reporting.plan import Plan
 
 LEFT_THE_GPU = (
     "The fit did not have memory enough on the GPU, so it was done on the CPU. The trees may differ a little."

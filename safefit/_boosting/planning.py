@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from safefit._boosting.boosters import IS_XGBOOST_3
 from safefit._boosting.footprint import Route, Shape, Trees, working_bytes
-from safefit._memory.errors import MemoryBudgetError
-from safefit._memory.sizes import KIB, MIB
+from safefit._core.errors import MemoryBudgetError
+from safefit._core.memory.sizes import KIB, MIB
 
 # XGBoost holds this many histograms whatever the cap, so no lower one is set unless memory is short.
 LEAST_USEFUL_CACHE = 512

@@ -13,11 +13,11 @@ from safefit._boosting.boosters import with_own_booster
 from safefit._boosting.coding import categories_for, to_codes
 from safefit._boosting.sources import is_batches
 from safefit._boosting.tables import in_native_byte_order, is_dask, is_readable, split_qid
-from safefit._memory.backoff import Chunks
-from safefit._memory.host import HOST
-from safefit._memory.rows import Prediction
-from safefit._memory.run import Run
-from safefit._memory.sizes import MIB, Limit
+from safefit._core.backoff import Chunks
+from safefit._core.memory.host import HOST
+from safefit._core.memory.sizes import MIB, Limit
+from safefit._core.reporting.results import Prediction
+from safefit._core.run import Run
 from safefit._tables.arrays import forget_pages, rows_of
 from safefit._tables.conversion import as_column, as_table, to_numpy
 from safefit._tables.frames import library_of

@@ -6,8 +6,8 @@ from typing import Any
 from xgboost import Booster
 from xgboost.callback import EarlyStopping, EvaluationMonitor, LearningRateScheduler, TrainingCallback
 
-from safefit._memory.checkpoint import Saved
-from safefit._memory.pace import Pace
+from safefit._core.checkpoint.file import Saved
+from safefit._core.checkpoint.interval import SaveInterval
 
 _FRESH: dict[str, Any] = {"steps": 0, "scores": {}}
 
@@ -43,7 +43,7 @@ class Resuming(TrainingCallback):
         callbacks: list[TrainingCallback],
         rounds: int,
         progress: dict[str, Any] | None,
-        pace: Pace,
+        pace: SaveInterval,
         keep: Callable[[Saved], None],
     ) -> None:
         super().__init__()

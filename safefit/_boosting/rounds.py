@@ -6,8 +6,8 @@ from xgboost import Booster
 from xgboost.callback import TrainingCallback
 
 from safefit._boosting.footprint import NODE_BYTES
-from safefit._memory.run import Run
-from safefit._memory.sizes import format_bytes
+from safefit._core.memory.sizes import format_bytes
+from safefit._core.run import Run
 
 _SAVED_NODE_BYTES = 34
 

@@ -10,8 +10,8 @@ from safefit._boosting import resuming, upstream
 from safefit._boosting.callbacks import rewinder
 from safefit._boosting.identity import signatures_of
 from safefit._boosting.parameters import given_parameters
-from safefit._memory.checkpoint import Checkpoint, Saved
-from safefit._memory.errors import warn
+from safefit._core.checkpoint.file import Checkpoint, Saved
+from safefit._core.errors import warn
 
 
 class SavedRounds:

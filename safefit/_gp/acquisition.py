@@ -15,28 +15,25 @@ from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
 from torch import Tensor
 from torch.nn import Module
 
-from safefit._gp.turns import own_turn, process_settings_kept
-from safefit._memory.backoff import is_out_of_memory, with_backoff
-from safefit._memory.errors import MemoryBudgetError, warn
-from safefit._memory.graph import rewrite
-from safefit._memory.host import HOST, HOST_SLACK
-from safefit._memory.reclaim import reclaim_everything
-from safefit._memory.run import Run
-from safefit._memory.sizes import MIB, MemoryLimit, format_bytes, parse_limit
-from safefit._memory.tracebacks import unpinning
-from safefit._tensors.accelerator import pool_of, preserved_random_state
-from safefit._tensors.caches import collect_young
-from safefit._tensors.moving import DropCaches
-from safefit._tensors.peaks import peak_of
-from safefit._tensors.probing import scratch_copy
-from safefit._tensors.solves import chunked_solves
+from safefit._core.backoff import is_out_of_memory, with_backoff
+from safefit._core.errors import MemoryBudgetError, warn
+from safefit._core.memory.host import HOST, HOST_SLACK
+from safefit._core.memory.reclaim import reclaim_everything
+from safefit._core.memory.sizes import MIB, MemoryLimit, format_bytes, parse_limit
+from safefit._core.run import Run
+from safefit._core.tracebacks import unpinning
+from safefit._gp.upstream.caches import collect_young, drop_caches, scratch_copy
+from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
+from safefit._torch.accelerator import pool_of, preserved_random_state
+from safefit._torch.peaks import peak_of
+from safefit._torch.solves import chunked_solves
 
 
 def _botorchs_own() -> Callable[..., tuple[Tensor, Tensor | None]]:
     """Find BoTorch's function, even if its name now holds a wrapper that leads back to safefit's."""
-    home = optimize
+    home: Any = optimize
     if getattr(home.optimize_acqf, "__globals__", None) is not vars(home):
-        spec = optimize.__spec__
+        spec = home.__spec__
         spec.loader.exec_module(home := importlib.util.module_from_spec(spec))
     return home.optimize_acqf
 
@@ -52,7 +49,7 @@ _INNER_SAMPLES, _INNER_RESTARTS = 1024, 20  # BoTorch's defaults for the knowled
 
 @unpinning
 @process_settings_kept()
-@own_turn()
+@evaluation_lock()
 def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """Optimise an acquisition function. It takes every argument of BoTorch's function of this name.
 
@@ -76,10 +73,7 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
     functions, device = list(sequence), given["bounds"].device
     pending = [(function, getattr(function, "X_pending", None)) for function in functions if given.get("sequential")]
 
-    def drop_caches() -> None:
-        rewrite(functions, [DropCaches()])
-
-    with Run(pool_of(device), limit, tidy=drop_caches) as run, chunked_solves(device.type != "cpu"):
+    with Run(pool_of(device), limit, tidy=lambda: drop_caches(functions)) as run, chunked_solves(device.type != "cpu"):
         garbage = _Garbage(functions, run)
         limits = _Limits(given, dict(options), run, garbage)
 
@@ -97,7 +91,7 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
             for function, points in pending:  # The attempt that failed may have left its first candidates pending.
                 if getattr(function, "X_pending", None) is not points:
                     function.set_X_pending(points)
-            drop_caches()
+            drop_caches(functions)
 
         result = with_backoff(attempt, shrink, run.pool)
     if limits.obstacle and run.budget is not None and run.report.peak_bytes > run.budget:
@@ -235,7 +229,7 @@ class _Limits:
             ample = min(room, _AMPLE_ON_HOST) if self._run.pool is HOST else room
             limits["init_batch_limit"] = self._most(score, max(ample, first), limits["init_batch_limit"], first)
         if isinstance(twin, qKnowledgeGradient) and not (options.get("raw_inner_samples") or given.get("ic_generator")):
-            inner = torch.no_grad()(lambda count: twin.model.posterior(self._points(count, 1)).mean)
+            inner = torch.no_grad()(lambda count: getattr(twin.model.posterior(self._points(count, 1)), "mean", None))
             limits["raw_inner_samples"] = max(self._least("raw_inner_samples"), self._most(inner, room, _INNER_SAMPLES))
         return limits
 

@@ -1,31 +1,32 @@
 """The drop-in for `botorch.fit.fit_gpytorch_mll`."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from gpytorch.mlls import MarginalLogLikelihood
+from torch.distributed import ProcessGroup
 
+from safefit._core.backoff import as_budget_error
+from safefit._core.checkpoint.file import CheckpointPath
+from safefit._core.errors import warn
+from safefit._core.memory.sizes import MemoryLimit
+from safefit._core.tracebacks import unpinning
 from safefit._gp.arguments import Request, check_request
-from safefit._gp.job import Job, team_for
-from safefit._gp.keeper import Keeper
-from safefit._gp.models import is_botorch, parameters_of, trainable
-from safefit._gp.own_routines import own_fit
-from safefit._gp.questions import Question, changes_between, changes_by_name, question_of, summary_of
-from safefit._gp.retries import fit_with_retries
-from safefit._gp.routines import Routine
-from safefit._gp.turns import process_settings_kept
+from safefit._gp.checkpoint import names
+from safefit._gp.checkpoint.checkpointer import Saving
+from safefit._gp.checkpoint.questions import Question, changes_since, question_of, summary_of
+from safefit._gp.optimizers.base import Problem
+from safefit._gp.optimizers.retries import fit_with_retries
+from safefit._gp.training import Training, ranks_for
+from safefit._gp.upstream.caches import cpu_copy
+from safefit._gp.upstream.threads import process_settings_kept
+from safefit._gp.upstream.view import ModelView, view_of
 from safefit._gp.variational.jitter import resume_jitter
-from safefit._memory.backoff import as_budget_error
-from safefit._memory.checkpoint import CheckpointPath
-from safefit._memory.errors import warn
-from safefit._memory.sizes import MemoryLimit
-from safefit._memory.tracebacks import unpinning
-from safefit._tensors.descent import clamp_
-from safefit._tensors.moving import cpu_copy
-from safefit._tensors.solves import chunked_solves
+from safefit._torch.descent import clamp_
+from safefit._torch.solves import chunked_solves
 
-Mll = TypeVar("Mll")
+Mll = TypeVar("Mll", bound=MarginalLogLikelihood)
 
 
 @unpinning
@@ -37,15 +38,15 @@ def fit_gpytorch_mll(
     closure_kwargs: dict[str, Any] | None = None,
     optimizer_kwargs: dict[str, Any] | None = None,
     *,
-    data_loader: Iterable[Any] | None = None,
+    data_loader: Iterable[object] | None = None,
     memory_limit: MemoryLimit = None,
     to_cpu: bool = True,
     progress: bool | str = "auto",
     checkpoint: CheckpointPath = None,
     checkpoint_every: int | None = None,
-    process_group: Any = None,
+    process_group: ProcessGroup | None = None,
     model: torch.nn.Module | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Mll:
     """Fit a BoTorch or plain GPyTorch model in place, and release the memory that it took.
 
@@ -80,110 +81,93 @@ def fit_gpytorch_mll(
 
     Returns:
         `mll` in evaluation mode; or, from an accelerator, an independent CPU copy of it.
+
+    Raises:
+        MemoryBudgetError: If no way of fitting it stays inside the limit. The model is as it was.
+        TypeError: If an argument is misspelt or misplaced.
+        ValueError: If the data is not finite or has the wrong shape, or the checkpoint is of another fit.
+        ModelFittingError: BoTorch's, if all its attempts fail.
+
+    Example:
+        model = SingleTaskGP(X, Y)
+        safefit.fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), memory_limit="1G")
     """
-    with (team := team_for(mll, process_group)).failing_together():
-        job = Job(mll, data_loader, memory_limit, progress, team, model)
+    with (ranks := ranks_for(mll, process_group)).failing_together():
+        view = view_of(mll, model)
         request = Request(closure, optimizer, closure_kwargs, optimizer_kwargs, data_loader, kwargs)
-        check_request(mll, request)
-        _require_own_loop(mll, request, checkpoint is not None, job.is_shared)
-        with as_budget_error(job.run.pool):
-            if closure is None:
-                job.plan()
-            job.keeper = Keeper(job, "fit_gpytorch_mll", checkpoint, checkpoint_every)
-        with job.run as run, as_budget_error(run.pool), chunked_solves(job.accelerated), torch.enable_grad():
-            job.keeper.resume()
-            job.prepare()
-            question = question_of(request, job.modules) if job.keeper.is_on else {}
-            try:
-                fitted = _fit(job, mll, request, question)
-            finally:
-                for network in job.networks if not job.mll.training else ():
-                    network.eval()
-            team.meet()
+        check_request(view, request)
+        _require_own_loop(view, request, checkpoint is not None, ranks.size > 1)
+        saving, is_accelerated = Saving(names.FIT, checkpoint, checkpoint_every), view.device.type != "cpu"
+        training = Training(
+            view, ranks, data_loader, memory_limit, saving, progress=progress, has_closure=closure is not None
+        )
+        with training.run as run, as_budget_error(run.pool), chunked_solves(is_accelerated), torch.enable_grad():
+            training.start()
+            fitted = _fit(view, training, request, question_of(request, view) if training.checkpointer.is_on else {})
+            ranks.barrier()
     if run.status == "failed":
         warn(f"The fit stopped early: {run.stop_reason}. Check the data's scale and the step size.", RuntimeWarning)
-    return _cpu_copy_or_same(fitted) if to_cpu and job.accelerated else fitted
+    return _cpu_copy_or_same(fitted) if to_cpu and is_accelerated else fitted
 
 
-def _require_own_loop(mll: Any, request: Request, saves: bool, is_shared: bool) -> None:
-    if (saves or is_shared) and any(map(own_fit, [mll, *getattr(mll, "mlls", ())])):
+def _require_own_loop(view: ModelView, request: Request, saves: bool, is_distributed: bool) -> None:
+    if (saves or is_distributed) and any(each.custom_fit for each in (view, *view.members)):
         raise ValueError(
             "This model is fitted by its own custom_fit, which safefit can neither resume nor share out. Leave out "
             "checkpoint and process_group."
         )
-    if is_shared and request.closure is not None:
+    if is_distributed and request.closure is not None:
         raise ValueError("safefit cannot share out a closure of yours. Leave out closure or process_group.")
 
 
-def _fit(job: Job, mll: Any, request: Request, question: Question) -> Any:
-    if (routine := own_fit(mll)) is not None:
-        job.run.strategy = f"{type(mll.model).__name__}.custom_fit"
-        return _fit_by(routine, request)
-    if hasattr(mll, "mlls") and (is_botorch(mll.model) or job.loader is not None or _are_independent(mll, request)):
-        failure = None
-        for part in mll.mlls:
-            _fit(job, part, request, question)
-            failure = job.run.stop_reason if job.run.status == "failed" else failure
-        if failure is not None:
-            job.run.end("failed", failure)
-        return mll if any(part.training for part in mll.mlls) else mll.eval()
-    if not trainable(mll, *job.networks) and not (request.optimizer or request.optimizer_kwargs or request.closure):
-        job.run.end("finished", "no parameter requires a gradient")
-        return mll.eval()
+def _fit(view: ModelView, training: Training, request: Request, question: Question) -> MarginalLogLikelihood:
+    run, is_default = training.run, not (request.routine or request.settings or request.closure)
+    if view.custom_fit is not None:
+        run.strategy = f"{type(view.model).__name__}.custom_fit"
+        return view.custom_fit(**request.for_custom_fit)
+    # One by one, members take less memory and fewer steps. A plain list's may share parameters, and then cannot be.
+    are_independent = view.members and sum(len(each.trainable()) for each in view.members) == len(view.trainable())
+    if view.members and (view.is_botorch or training.loader is not None or (is_default and are_independent)):
+        failures = []
+        for member in view.members:
+            _fit(member, training, request, question)
+            failures += [run.stop_reason] * (run.status == "failed")
+        if failures:
+            run.end("failed", failures[-1])
+        return view.mll if any(member.mll.training for member in view.members) else view.mll.eval()
+    if is_default and not view.trainable():
+        run.end("finished", "no parameter requires a gradient")
+    else:
+        _fit_unless_saved(view, training, request, question)
+    view.modules().eval()
+    return view.mll
 
-    return _fit_unless_saved(job, mll, request, question)
 
-
-def _fit_unless_saved(job: Job, mll: Any, request: Request, question: Question) -> Any:
-    """Return a finished fit from the checkpoint if this is the same question. With any other, go on from there."""
-    run, name, asked = job.run, f"outcome of {job.name_of(mll)}", summary_of(request)
-    if job.keeper.is_on and request.closure is None:
-        question = question | {"is an estimate": str(job.objective(mll).noisy)}
-    saved = job.keeper.recall(name) or {}
+def _fit_unless_saved(view: ModelView, training: Training, request: Request, question: Question) -> None:
+    """Take a finished fit from the checkpoint if this is the same question. With any other, go on from there."""
+    run, checkpointer, entry = training.run, training.checkpointer, names.OUTCOME.format(view.name)
+    if view in training.objectives:
+        question = question | {"is an estimate": str(training.objectives[view].is_estimate)}
+    saved, asked = checkpointer.recall(entry) or {}, summary_of(request) if checkpointer.is_on else ""
     # Ranks may have callbacks of their own, and must agree on whether to go on.
-    job.changes = job.team.broadcast(changes_between(saved.get("question", question), question, "asked" in saved))
-    if saved.get("asked") == asked and not job.changes:
-        resume_jitter(mll, job.keeper, job.name_of(mll))
+    changes = training.ranks.broadcast(changes_since(saved, question, asked))
+    if "asked" in saved and not changes:
+        resume_jitter(view, checkpointer)
         run.strategy = saved["strategy"]
-        run.end(saved["status"], saved["reason"])
-        return mll.eval()
-    if "asked" in saved and "question" not in saved:
-        job.changes = changes_by_name(saved["asked"], asked)
-    if job.changes:
-        job.keeper.forget(f"stages of {job.name_of(mll)}")
-    _, settings = request.optimizer_and_settings()
-    if run.resumed_at is not None and isinstance(bounds := settings.get("bounds"), Mapping):
-        named = parameters_of(mll, *job.networks) | (settings.get("parameters") or {})
-        clamp_((named[label], lower, upper) for label, (lower, upper) in bounds.items() if label in named)
-    if job.networks and settings.get("parameters") is None:
-        request = dataclasses.replace(
-            request, optimizer_kwargs=(request.optimizer_kwargs or {}) | {"parameters": trainable(mll, *job.networks)}
-        )
-    outcome: dict[str, Any] = {"question": question}
-    job.keeper.track(name, outcome.copy)
-    fitted = fit_with_retries(job, mll, Routine(job, mll, request), request)
-    if run.status == "finished" or (run.status == "stopped" and settings.get("timeout_sec") is None):
+        return run.end(saved["status"], saved["reason"])
+    problem = Problem(view, training, request, changes)
+    if changes:
+        checkpointer.forget(names.STAGES.format(view.name))
+    if run.resumed_at is not None and isinstance(bounds := request.settings.get("bounds"), Mapping):
+        named = problem.parameters
+        clamp_((named[name], lower, upper) for name, (lower, upper) in bounds.items() if name in named)
+    outcome: dict[str, object] = {"question": question}
+    checkpointer.track(entry, outcome.copy)
+    fit_with_retries(problem)
+    if run.status == "finished" or (run.status == "stopped" and request.settings.get("timeout_sec") is None):
         outcome.update(asked=asked, strategy=run.strategy, status=run.status, reason=run.stop_reason)
     if run.status != "failed":
-        job.keeper.save()
-    return fitted
-
-
-def _fit_by(routine: Callable[..., Any], request: Request) -> Any:
-    given = {"optimizer": request.optimizer, "data_loader": request.data_loader}
-    return routine(
-        closure=request.closure,
-        closure_kwargs=request.closure_kwargs,
-        optimizer_kwargs=request.optimizer_kwargs,
-        **{name: value for name, value in given.items() if value is not None},
-        **request.extras,
-    )
-
-
-def _are_independent(mll: Any, request: Request) -> bool:
-    """Whether the parts of a plain list can be fitted one by one, which takes less memory and fewer steps."""
-    unshared = sum(len(trainable(part)) for part in mll.mlls) == len(trainable(mll))
-    return unshared and request.closure is None and request.optimizer is None and not request.optimizer_kwargs
+        checkpointer.save()
 
 
 def _cpu_copy_or_same(mll: Mll) -> Mll:

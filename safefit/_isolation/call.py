@@ -10,17 +10,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from safefit._api.frameworks import TABLE
+from safefit._core.errors import MemoryBudgetError
+from safefit._core.memory.host import HOST
+from safefit._core.memory.sizes import MemoryLimit, parse_limit
+from safefit._core.reporting.progress import somebody_is_watching
+from safefit._core.tracebacks import unpinning
 from safefit._isolation import messages
 from safefit._isolation.process import Child
-from safefit._memory.errors import MemoryBudgetError
-from safefit._memory.host import HOST
-from safefit._memory.progress import somebody_is_watching
-from safefit._memory.sizes import MemoryLimit, parse_limit
-from safefit._memory.tracebacks import unpinning
 
 T = TypeVar("T")
 
-_FRAMEWORKS = ("torch", "gpytorch", "botorch", "xgboost")
+_FRAMEWORKS = (*(row.library for row in TABLE), "botorch")
 _POLL_SECONDS = 0.005
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import psutil
 
+from safefit._api.models import moved_to_cpu
+from safefit._core.memory.host import HOST
+from safefit._core.reporting.progress import Progress
 from safefit._isolation import messages
 from safefit._isolation.process import private_memory
-from safefit._memory.host import HOST
-from safefit._memory.progress import Progress
-from safefit._models import moved_to_cpu
 
 
 def main(name: str) -> None:

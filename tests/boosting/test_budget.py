@@ -7,8 +7,8 @@ import pytest
 import xgboost
 
 import safefit
-from safefit._memory.siblings import fair_share
-from safefit._memory.sizes import GIB, MIB
+from safefit._core.memory.siblings import fair_share
+from safefit._core.memory.sizes import GIB, MIB
 from tests.boosting.problems import SMALL, assert_same_trees, strategy, table
 from tests.support.tools import python
 from tests.support.versions import has

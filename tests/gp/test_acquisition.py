@@ -11,7 +11,7 @@ from botorch.models import SingleTaskGP
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 
 import safefit
-from safefit._tensors.caches import instances_of
+from safefit._gp.upstream.caches import instances_of
 from tests.support import zoo
 from tests.support.tools import allocated, python
 from tests.support.versions import has

@@ -11,8 +11,8 @@ from botorch.models.transforms import Log
 from botorch.models.transforms.input import AppendFeatures, InputPerturbation
 
 import safefit
-from safefit._gp.prediction import predict as chunking
-from safefit._gp.prediction import solvers
+from safefit._gp.posterior import marginals as chunking
+from safefit._gp.solvers import cholesky
 from tests.support import exact, zoo
 from tests.support.versions import needs
 
@@ -113,8 +113,8 @@ def test_bad_points_are_explained(name):
 
 
 def test_the_factorisation_is_kept_until_something_changes(monkeypatch):
-    made, factorised = [], solvers.factorised
-    monkeypatch.setattr(solvers, "factorised", lambda system: made.append(1) or factorised(system))
+    made, factorised = [], cholesky.CholeskyFactor
+    monkeypatch.setattr(cholesky, "CholeskyFactor", lambda system: made.append(1) or factorised(system))
     model, X = zoo.build("plain")[0], points(9)
     changes = [
         lambda: safefit.release(model),

@@ -23,14 +23,14 @@ from safefit._boosting.identity import model_identity
 from safefit._boosting.parameters import given_parameters, method_of
 from safefit._boosting.rounds import stop_reason
 from safefit._boosting.saved_rounds import SavedRounds
-from safefit._memory.checkpoint import Checkpoint, CheckpointPath
-from safefit._memory.host import HOST
-from safefit._memory.identity import described
-from safefit._memory.pace import Pace
-from safefit._memory.plan import Plan
-from safefit._memory.report import Report, attach
-from safefit._memory.run import Run
-from safefit._memory.sizes import Limit, parse_limit
+from safefit._core.checkpoint.file import Checkpoint, CheckpointPath
+from safefit._core.checkpoint.identity import described
+from safefit._core.checkpoint.interval import SaveInterval
+from safefit._core.memory.host import HOST
+from safefit._core.memory.sizes import Limit, parse_limit
+from safefit._core.reporting.plan import Plan
+from safefit._core.reporting.report import Report, attach
+from safefit._core.run import Run
 
 
 class ClusterFit:
@@ -38,7 +38,7 @@ class ClusterFit:
         if arguments["y"] is None:
             raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
         self._estimator, self._arguments, self._path = estimator, arguments, path
-        self._limit, self._pace = parse_limit(getattr(estimator, "memory_limit", None)), Pace(path, every)
+        self._limit, self._pace = parse_limit(getattr(estimator, "memory_limit", None)), SaveInterval(path, every)
         self._client, self._name = active_client(), uuid.uuid4().hex
         self._rounds = estimator.get_num_boosting_rounds()
         self._checkpoint: SavedRounds | None = None

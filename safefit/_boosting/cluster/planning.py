@@ -13,9 +13,9 @@ from safefit._boosting.cluster.watch import Watch
 from safefit._boosting.footprint import Shape
 from safefit._boosting.parameters import trees_of
 from safefit._boosting.planning import Choice, choose
-from safefit._memory.errors import MemoryBudgetError
-from safefit._memory.plan import Plan
-from safefit._memory.sizes import Limit
+from safefit._core.errors import MemoryBudgetError
+from safefit._core.memory.sizes import Limit
+from safefit._core.reporting.plan import Plan
 
 # Each worker receives the quantile sketches of all: eight entries of 16 bytes for each bin, and a merged copy.
 _SKETCH_BYTES_A_BIN = 2 * 8 * 16

@@ -15,12 +15,12 @@ from safefit._boosting.footprint import Shape
 from safefit._boosting.identity import checksum_of
 from safefit._boosting.rounds import Rounds
 from safefit._boosting.sources import Batches
-from safefit._memory.checkpoint import Saved
-from safefit._memory.host import HOST
-from safefit._memory.report import Report
-from safefit._memory.run import Run
-from safefit._memory.siblings import fair_share
-from safefit._memory.sizes import MIB, Limit
+from safefit._core.checkpoint.file import Saved
+from safefit._core.memory.host import HOST
+from safefit._core.memory.siblings import fair_share
+from safefit._core.memory.sizes import MIB, Limit
+from safefit._core.reporting.report import Report
+from safefit._core.run import Run
 
 
 class Holding(NamedTuple):

@@ -1,23 +1,25 @@
-"""The loss of an ExactMarginalLogLikelihood and its gradients, from an engine's solutions."""
+"""The loss of an ExactMarginalLogLikelihood and its gradients, from a solver's factorisations."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from safefit._gp.exact.priors import Prior
-from safefit._gp.exact.stationary import Product
-from safefit._gp.exact.system import Solution, System
-from safefit._gp.models import likelihood_arguments
-from safefit._tensors.descent import backward_where_needed
+from safefit._core.run import Run
+from safefit._gp.kernels.prior import Prior
+from safefit._gp.solvers.base import Solver, System
+from safefit._gp.upstream.models import likelihood_arguments
+from safefit._gp.upstream.private import with_priors
+from safefit._torch.descent import backward_where_needed
 
-Solver = Callable[[System, float], Solution]
 
-
-def noise_and_residual(mll: Any, prior: Prior, arguments: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+def noise_and_residual(
+    mll: ExactMarginalLogLikelihood, prior: Prior, arguments: tuple[object, ...], kwargs: Mapping[str, object]
+) -> list[Tensor]:
+    """Compute the noise and the targets minus the mean, with the rows of each covariance matrix as their last axis."""
     marginal = mll.likelihood(prior.without_covariance(), *arguments, **kwargs)
     covariance = marginal.lazy_covariance_matrix
     if not isinstance(covariance, DiagLinearOperator):
@@ -27,28 +29,37 @@ def noise_and_residual(mll: Any, prior: Prior, arguments: tuple[Any, ...], kwarg
     return prior.by_matrix(noise.to(dtype), residual.to(dtype))
 
 
+def systems_of(prior: Prior, noise: Tensor, residual: Tensor) -> Iterator[tuple[slice, System]]:
+    """Split the flattened batch into the groups that are solved one after another."""
+    flat_noise, flat_residual = (tensor.detach().reshape(-1, noise.size(-1)) for tensor in (noise, residual))
+    for group, tiles in prior.groups(noise.shape[:-1], noise.dtype):
+        yield group, System(tiles, flat_noise[group], flat_residual[group])
+
+
 def backward_loss(
-    mll: Any, prior: Prior, solve: Solver, product: Product | None, weight: float, kwargs: dict[str, Any]
+    mll: ExactMarginalLogLikelihood, prior: Prior, solver: Solver, run: Run, weight: float, kwargs: Mapping[str, object]
 ) -> Tensor:
-    """The loss of each model of the batch. The gradients of `weight` times their sum are added to `.grad`."""
+    """Compute the loss of each model of the batch, and add the gradients of `weight` times their sum to `.grad`."""
     arguments = likelihood_arguments(mll.model)
     noise, residual = noise_and_residual(mll, prior, arguments, kwargs)
-    flat_noise, flat_residual = (tensor.detach().reshape(-1, noise.size(-1)) for tensor in (noise, residual))
     observations = prior.event_shape.numel()
     scale = weight / observations
 
-    solutions, pending = [], []
-    for members, tiles in prior.groups(noise.shape[:-1], noise.dtype, product):
-        solutions.append(solve(System(tiles, flat_noise[members], flat_residual[members]), scale))
-        pending += tiles.pending_gradients()
-    deviance, alpha, precision = map(torch.cat, zip(*solutions, strict=True))
+    results, pending = [], []
+    for _, system in systems_of(prior, noise, residual):
+        with torch.no_grad():
+            factorization = solver.factorize(system)
+            results.append((factorization.logdet(run), *factorization.backward(scale, run)))
+        del factorization  # Before the next group's is made.
+        pending += system.tiles.pending_gradients()
+    logdet, inv_quad, alpha, precision = map(torch.cat, zip(*results, strict=True))
 
-    log_density = -0.5 * prior.by_model(deviance.view(noise.shape[:-1]) + noise.size(-1) * math.log(2 * math.pi))
-    with_priors = mll._add_other_terms(log_density.clone(), arguments)
+    deviance = (inv_quad + logdet).view(noise.shape[:-1]) + noise.size(-1) * math.log(2 * math.pi)
+    log_density = with_priors(mll, -0.5 * prior.by_model(deviance), arguments)
     pending += [
-        (with_priors, torch.full_like(with_priors, -scale)),
+        (log_density, torch.full_like(log_density, -scale)),
         (residual, (scale * alpha).view(residual.shape)),
         (noise, (scale / 2 * (precision - alpha.square())).view(noise.shape)),
     ]
     backward_where_needed(pending)
-    return -with_priors.detach() / observations
+    return -log_density.detach() / observations

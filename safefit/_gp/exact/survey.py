@@ -1,38 +1,43 @@
-"""Finding out, on a few rows of a scratch copy, which engines are right for a model and what they would allocate."""
+"""Finding out, on a few rows of a scratch copy, which solvers are right for a model and what they would allocate."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from types import UnionType
 from typing import Any
 
 import torch
 from gpytorch import kernels
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels.keops.keops_kernel import KeOpsKernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from gpytorch.settings import num_trace_samples, use_keops
 from linear_operator import operators
 from torch import Tensor
 
+from safefit._core.backoff import is_out_of_memory
 from safefit._gp.exact.loss import noise_and_residual
-from safefit._gp.exact.planning import Structure, Survey
-from safefit._gp.exact.priors import Prior, Route, forward, lazy_kernel
-from safefit._gp.exact.solver_settings import preconditioner_rank, upstream_iterates, user_chose_iterative
-from safefit._gp.exact.stationary import RBF, recognise
-from safefit._gp.exact.tiles import Tiling
-from safefit._gp.models import device_of, dtype_of, likelihood_arguments
-from safefit._gp.own_routines import own_fit
-from safefit._memory.backoff import is_out_of_memory
-from safefit._tensors.accelerator import preserved_random_state
-from safefit._tensors.probing import growth_of, scratch_copy
+from safefit._gp.kernels.prior import Prior, Route, forward, lazy_kernel
+from safefit._gp.kernels.sizing import Structure, Survey
+from safefit._gp.kernels.stationary import RBF, recognise
+from safefit._gp.kernels.tiles import Tiling
+from safefit._gp.upstream.caches import scratch_copy
+from safefit._gp.upstream.models import likelihood_arguments
+from safefit._gp.upstream.private import has_added_loss, is_interleaved
+from safefit._gp.upstream.settings import preconditioner_rank, upstream_iterates, user_chose_iterative
+from safefit._gp.upstream.view import ModelView
+from safefit._torch.accelerator import preserved_random_state
+from safefit._torch.probing import growth_of
 
 _STEP = 8
 _TRIAL_TILING = Tiling(2 * _STEP, _STEP)
 
 
-def outline(mll: Any) -> Survey:
-    """What the shapes alone say."""
-    model = mll.model
+def outline(view: ModelView) -> Survey:
+    """Describe a model from its shapes alone."""
+    mll, model = view.mll, view.model
     inputs, targets = model.train_inputs[0], model.train_targets
     points = inputs.size(-2)
     tasks = getattr(mll.likelihood, "num_tasks", 1) if targets.shape[-2:-1] == (points,) != targets.shape[-1:] else 1
@@ -43,8 +48,8 @@ def outline(mll: Any) -> Survey:
         outputs=tasks,
         matrices=max(1, inputs.shape[:-2].numel(), targets.numel() // size if isinstance(model, ExactGP) else 1),
         features=inputs.size(-1),
-        itemsize=dtype_of(mll).itemsize,
-        on_host=device_of(mll).type == "cpu",
+        itemsize=view.dtype.itemsize,
+        device=view.device,
         vectors=num_trace_samples.value() + 1,
         rank=preconditioner_rank(size),
         chose_iterative=user_chose_iterative(size, has_keops),
@@ -52,13 +57,14 @@ def outline(mll: Any) -> Survey:
     )
 
 
-def survey(mll: Any) -> Survey:
-    shapes = outline(mll)
-    if obstacle := _obstacle_in_types(mll):
+def survey(view: ModelView) -> Survey:
+    """Describe a model from a trial on a few rows."""
+    shapes = outline(view)
+    if obstacle := _obstacle_in_types(view):
         return dataclasses.replace(shapes, obstacle=obstacle)
     found: dict[str, Any] = {}
-    with preserved_random_state(device_of(mll)), torch.no_grad(), use_keops(False), _noting_obstacle(found):
-        model, likelihood = scratch_copy((mll.model, mll.likelihood))
+    with preserved_random_state(view.device), torch.no_grad(), use_keops(False), _noting_obstacle(found):
+        model, likelihood = scratch_copy((view.model, view.mll.likelihood))
         _try_out(ExactMarginalLogLikelihood(likelihood, model).train(), found)
     return dataclasses.replace(shapes, **found)
 
@@ -75,9 +81,9 @@ def _noting_obstacle(found: dict[str, Any]) -> Iterator[None]:
         found["obstacle"] = f"it does not run on part of its rows ({type(error).__name__}: {error})"
 
 
-def _obstacle_in_types(mll: Any) -> str:
-    model = mll.model
-    if own_fit(mll):
+def _obstacle_in_types(view: ModelView) -> str:
+    mll, model = view.mll, view.model
+    if view.custom_fit:
         return f"{type(model).__name__} has a fitting routine of its own"
     if type(mll).forward is not ExactMarginalLogLikelihood.forward or not isinstance(model, ExactGP):
         return f"{type(mll).__name__} is not the exact marginal likelihood"
@@ -86,11 +92,11 @@ def _obstacle_in_types(mll: Any) -> str:
     return "some targets are NaN" if bool(model.train_targets.isnan().any()) else ""
 
 
-def _is_upstreams(item: Any, method: str) -> bool:
+def _is_upstreams(item: object, method: str) -> bool:
     return str(getattr(getattr(item, method), "__module__", "")).startswith(("gpytorch.", "botorch."))
 
 
-def _try_out(mll: Any, found: dict[str, Any]) -> None:
+def _try_out(mll: ExactMarginalLogLikelihood, found: dict[str, Any]) -> None:
     """Fill in `found` for as long as the model allows."""
     model = mll.model
 
@@ -103,9 +109,9 @@ def _try_out(mll: Any, found: dict[str, Any]) -> None:
     lazy = lazy_kernel(whole)
     found["structure"] = structure = _structure_of(model, whole if lazy is None else None, lazy)
     found["covariance"] = growth_of(lambda n: _evaluated(forward(model, sample(n)), structure), _STEP)
-    if structure in (Structure.LOW_RANK, Structure.ITERATIVE):
+    if structure in (Structure.LOW_RANK, Structure.INTERPOLATED):
         raise NotImplementedError("it has a structure of its own, which is kept")
-    if not getattr(whole, "_interleaved", True):
+    if not is_interleaved(whole):
         raise NotImplementedError("its tasks are not interleaved")
 
     if lazy is not None and not lazy.params and (stationary := recognise(lazy.kernel)) is not None:
@@ -121,32 +127,32 @@ def _try_out(mll: Any, found: dict[str, Any]) -> None:
     features = inputs[0].size(-1) if lazy is None else lazy.x1.size(-1)
     matrices = noise.shape[:-1].numel()
     found["event_dimensions"] = len(prior.event_shape)
-    found.update(route=route, outputs=prior.outputs, matrices=matrices, features=features, bytes_a_point=per_point)
+    found.update(route=route, outputs=prior.outputs, matrices=matrices, features=features, bytes_per_point=per_point)
 
 
-def _structure_of(model: Any, whole: Any, lazy: Any) -> Structure:
+def _structure_of(model: ExactGP, whole: MultivariateNormal, lazy: LazyEvaluatedKernelTensor) -> Structure:
     covariance = (whole.lazy_covariance_matrix if lazy is None else lazy).evaluate_kernel()
     if isinstance(covariance, operators.LowRankRootLinearOperator):
         return Structure.LOW_RANK
     if isinstance(covariance, operators.KroneckerProductLinearOperator) and not _has(model, kernels.GridKernel):
         return Structure.LOW_RANK if _has(model, kernels.InducingPointKernel) else Structure.KRONECKER
     if _has(model, kernels.GridKernel | kernels.InducingPointKernel):
-        return Structure.ITERATIVE
+        return Structure.INTERPOLATED
     return Structure.NONE
 
 
-def _has(model: Any, kind: Any) -> bool:
+def _has(model: ExactGP, kind: type | UnionType) -> bool:
     return any(isinstance(module, kind) for module in model.modules())
 
 
-def _evaluated(distribution: Any, structure: Structure) -> object:
+def _evaluated(distribution: MultivariateNormal, structure: Structure) -> object:
     covariance = distribution.lazy_covariance_matrix
     return covariance.to_dense() if structure is Structure.NONE else covariance.evaluate_kernel()
 
 
-def _require_same_in_tiles(model: Any, inputs: Sequence[Tensor], whole: Any, route: Route) -> None:
+def _require_same_in_tiles(model: ExactGP, inputs: Sequence[Tensor], whole: MultivariateNormal, route: Route) -> None:
     evaluated_in_tiles = model.modules() if route is Route.FORWARD else lazy_kernel(whole).kernel.modules()
-    if any(getattr(module, "_added_loss_terms", None) for module in evaluated_in_tiles):
+    if any(map(has_added_loss, evaluated_in_tiles)):
         raise NotImplementedError("a loss term is added while its covariance is computed")
     if route is Route.FORWARD and not _is_upstreams(model, "__call__"):
         raise NotImplementedError(f"{type(model).__name__} overrides __call__")

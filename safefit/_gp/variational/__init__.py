@@ -1,1 +1,1 @@
-"""The engines for variational GPs."""
+"""Fitting a variational GP: its objective, the collapsed bound, and starting values from the data."""

@@ -13,12 +13,12 @@ import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from safefit._gp.batches import Batch
-from safefit._gp.exact.tiles import spans
-from safefit._gp.team import Team
+from safefit._gp.kernels.tiles import spans
+from safefit._gp.loaders.batches import Batch
 from safefit._gp.variational.jitter import jitter_of
 from safefit._gp.variational.sparse import Rows, SparseGP
-from safefit._tensors.descent import backward_where_needed
+from safefit._torch.descent import backward_where_needed
+from safefit._torch.distributed import Ranks
 
 _PANELS = 4
 
@@ -28,7 +28,7 @@ class Data(NamedTuple):
 
     chunks: Callable[[], Iterable[Batch]]
     population: float
-    team: Team
+    ranks: Ranks
 
 
 class Optimum(NamedTuple):
@@ -71,8 +71,8 @@ def best_q(gp: SparseGP, factor: Tensor, points: Tensor, data: Data) -> Optimum:
         prior_variance += ((part.variance - jitter) / part.noise).sum()
         rows += part.residual.size(-1)
         del part, whitened
-    data.team.sum_(gram, pull, fit, prior_variance)
-    rows = data.team.total(rows)
+    data.ranks.all_reduce_(gram, pull, fit, prior_variance)
+    rows = data.ranks.sum(rows)
     weight = data.population / (gp.mll.beta * rows)
     slack = prior_variance - gram.diagonal(dim1=-1, dim2=-2).sum()
     gram.mul_(weight).diagonal(dim1=-1, dim2=-2).add_(1)
@@ -101,7 +101,7 @@ def backward_bound(gp: SparseGP, points: Callable[[], Tensor], data: Data) -> tu
         covariance.backward(covariance_gradient.sum_to_size(covariance.shape))
     del covariance, covariance_gradient
     for batch in data.chunks():
-        _backward_rows(gp.rows(points(), batch), coefficients, shrinkage, data.team.size / best.rows)
+        _backward_rows(gp.rows(points(), batch), coefficients, shrinkage, data.ranks.size / best.rows)
     prior = prior_loss(gp, data.population)
     if prior.requires_grad:
         prior.backward()

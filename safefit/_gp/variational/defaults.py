@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
+
+from safefit._gp.upstream.private import own_priors
 
 
 class Defaults:
     """Those of `parameters` that still have the values which they were constructed with."""
 
-    def __init__(self, mll: Any, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, mll: MarginalLogLikelihood, parameters: Iterable[Tensor]) -> None:
         self._trained = {id(parameter) for parameter in parameters}
         self._ids = {
             id(parameter)
@@ -81,7 +84,7 @@ def _is_default(module: Any, name: str) -> bool:
         return not bool(raw.any())
     if constraint.enforced or not torch.allclose(raw, constraint.initial_value.to(raw), rtol=1e-5):
         return False
-    modes = (prior.mode for prior, *_ in module._priors.values() if _has_mode(prior))
+    modes = (prior.mode for prior in own_priors(module) if _has_mode(prior))
     return any(mode.numel() == 1 and torch.allclose(raw, mode.to(raw), rtol=1e-5) for mode in modes)
 
 

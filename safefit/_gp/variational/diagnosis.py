@@ -1,28 +1,28 @@
 """Telling the user when a variational GP has learned nothing from its data, or cannot represent it."""
 
-from typing import Any
-
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.likelihoods import LaplaceLikelihood, StudentTLikelihood, _GaussianLikelihoodBase
+from gpytorch.likelihoods import LaplaceLikelihood, Likelihood, StudentTLikelihood
+from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ApproximateGP
 from gpytorch.models.deep_gps import DeepGP
 from gpytorch.variational import LMCVariationalStrategy, NNVariationalStrategy
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from safefit._gp.batches import Batch
-from safefit._gp.models import device_of
-from safefit._gp.shapes import aligned_targets
+from safefit._core.backoff import is_out_of_memory
+from safefit._core.errors import warn
+from safefit._gp.loaders.batches import Batch
+from safefit._gp.loaders.targets import aligned_targets
+from safefit._gp.upstream.caches import scratch_copy
+from safefit._gp.upstream.models import device_of
+from safefit._gp.upstream.private import GaussianLikelihoodBase
 from safefit._gp.variational.latents import inducing_strategy, on_host, prior_variance, spread_of, target_rows
 from safefit._gp.variational.objective import VariationalObjective
-from safefit._memory.backoff import is_out_of_memory
-from safefit._memory.errors import warn
-from safefit._tensors.accelerator import preserved_random_state
-from safefit._tensors.probing import scratch_copy
+from safefit._torch.accelerator import preserved_random_state
 
 # The targets of these are the latent function plus noise, so the two are in the same units.
-ADDITIVE_NOISE = (_GaussianLikelihoodBase, StudentTLikelihood, LaplaceLikelihood)
+ADDITIVE_NOISE = (GaussianLikelihoodBase, StudentTLikelihood, LaplaceLikelihood)
 _ROWS, _PART_ROWS = 4096, 1024
 _LEAST_GAIN = 0.002  # In nats a row.
 _COARSEST = 0.02  # Of a column's standard deviation.
@@ -33,7 +33,7 @@ def warn_if_constant(objective: VariationalObjective, sample: Batch) -> None:
     """Warn if the model predicts `sample`, or one of its outputs, no better than a constant does."""
     if any(isinstance(module, NNVariationalStrategy) for module in objective.mll.modules()):
         return
-    gains = objective.guarded(lambda: _gains_if_known(objective, sample.take(slice(0, _ROWS))))
+    gains = objective.with_backoff(lambda: _gains_if_known(objective, sample.take(slice(0, _ROWS))))
     flat = [index for index, gain in enumerate(gains) if gain < _LEAST_GAIN]
     which = f" for output {', '.join(map(str, flat))}" if len(gains) > 1 else ""
     cause = _signal_out_of_reach(objective.mll, sample) or _means_out_of_reach(objective, sample)
@@ -69,10 +69,10 @@ def warn_if_rounded(sample: Batch) -> None:
             )
 
 
-def _signal_out_of_reach(mll: Any, sample: Batch) -> str | None:
+def _signal_out_of_reach(mll: MarginalLogLikelihood, sample: Batch) -> str | None:
     """What to tell the user if the kernel has no variance to fit, and the targets need a far larger one."""
     strategy = inducing_strategy(mll)
-    if strategy is None or not isinstance(mll.likelihood, _GaussianLikelihoodBase):
+    if strategy is None or not isinstance(mll.likelihood, GaussianLikelihoodBase):
         return None
     scaled = ("raw_outputscale", "raw_variance", "lmc_coefficients", "weight", "weights")
     if any(name.endswith(scaled) for name, _ in mll.named_parameters()):
@@ -118,7 +118,8 @@ def _gains_if_known(objective: VariationalObjective, sample: Batch) -> list[floa
 
 def _gains(objective: VariationalObjective, sample: Batch) -> Tensor:
     """For each output, how much better than a constant it is predicted, in nats a row."""
-    mll, module = (each.eval() for each in scratch_copy((objective.mll, objective.module)))
+    mll, module = scratch_copy((objective.mll, objective.module))
+    mll.eval(), module.eval()
     parts = list(objective.parts_of(sample, _PART_ROWS))
     means, variances, targets = [], [], []
     for part in parts:
@@ -131,7 +132,7 @@ def _gains(objective: VariationalObjective, sample: Batch) -> Tensor:
     mean = torch.cat(means, axis)
     if isinstance(mll.likelihood, ADDITIVE_NOISE):
         mean = mean.mean(0) if isinstance(mll.model, DeepGP) else mean
-        power = 2 if isinstance(mll.likelihood, _GaussianLikelihoodBase) else 1
+        power = 2 if isinstance(mll.likelihood, GaussianLikelihoodBase) else 1
         gains = _gain_in_error(mean, torch.cat(targets, axis).to(mean.dtype), axis, power)
     else:
         level = mean.mean(axis, keepdim=True)
@@ -154,7 +155,9 @@ def _gain_in_error(mean: Tensor, targets: Tensor, axis: int, power: int) -> Tens
     return torch.where(varies, (constant / own).log() / power, torch.inf)
 
 
-def _log_density(likelihood: Any, mean: Tensor, variance: Tensor, axis: int, targets: Tensor, part: Batch) -> Tensor:
+def _log_density(
+    likelihood: Likelihood, mean: Tensor, variance: Tensor, axis: int, targets: Tensor, part: Batch
+) -> Tensor:
     kind = MultitaskMultivariateNormal if axis == -2 else MultivariateNormal
     with preserved_random_state(mean.device, seed=0):  # Equal draws cancel in the comparison.
         latent = kind(mean, DiagLinearOperator(variance.flatten(axis)))

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from safefit._gp.keeper import Keeper
-from safefit._gp.models import trainable
-from safefit._gp.objectives import Objective
+from safefit._gp.checkpoint import names
+from safefit._gp.checkpoint.checkpointer import Checkpointer
+from safefit._gp.objective import Objective
 from safefit._gp.variational.diagnosis import warn_if_constant, warn_if_rounded
 from safefit._gp.variational.initialization import initialize, is_untrained
 from safefit._gp.variational.jitter import Jitter
@@ -20,14 +20,13 @@ _MAY_STOP_ONE_RANK = ("timeout_sec", "callback", "stopping_criterion")
 
 @contextlib.contextmanager
 def guided_by_data(
-    objective: Objective | None, keeper: Keeper, name: str, settings: Mapping[str, Any]
+    objective: Objective | None, checkpointer: Checkpointer, settings: Mapping[str, Any]
 ) -> Iterator[None]:
     """Start an untrained model from the data, and check what the steps inside have learned.
 
     It does nothing unless a variational GP is fitted from a loader. An optimiser of the user's gets the model as it is.
 
     Args:
-        name: Of the MLL, among those that `keeper` saves.
         settings: The user's, for BoTorch's `fit_gpytorch_mll_torch`.
     """
     if not isinstance(objective, VariationalObjective) or objective.batches is None:
@@ -35,18 +34,22 @@ def guided_by_data(
         return
     run, sample = objective.run, None
     one_shot, steps_before = isinstance(objective.batches.loader, Iterator), run.steps
-    with (jitter := Jitter(objective, keeper, name)).kept():
+    with (jitter := Jitter(objective, checkpointer)).kept():
         is_ours = settings.get("optimizer") is None and settings.get("step_limit") != 0
-        if is_ours and keeper.recall(f"steps of {name}") is None and is_untrained(objective.mll):
+        if (
+            is_ours
+            and checkpointer.recall(names.STEPS.format(objective.view.name)) is None
+            and is_untrained(objective.mll)
+        ):
             sample = preview(objective, on_record=True)
             warn_if_rounded(sample)
-            parameters = settings.get("parameters") or trainable(objective.mll)
+            parameters = settings.get("parameters") or objective.view.trainable()
             bounded = settings.get("bounds") or {}
             initialize(objective, sample, [value for key, value in parameters.items() if key not in bounded])
             jitter.follow(sample)
         yield
         # A rank that has stopped alone cannot go on with the others.
-        together = objective.team.size == 1 or not any(map(settings.get, _MAY_STOP_ONE_RANK))
+        together = objective.ranks.size == 1 or not any(map(settings.get, _MAY_STOP_ONE_RANK))
         if together and not settings:  # A fit that was cut short may be taken further.
             jitter.try_default()
     if not together or (settings and run.steps - steps_before < _FEWEST_STEPS_TO_JUDGE):

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 from gpytorch import means, settings
+from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import LMCVariationalStrategy, UnwhitenedVariationalStrategy
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
-from safefit._gp.batches import Batch
-from safefit._gp.models import dtype_of
+from safefit._gp.loaders.batches import Batch
+from safefit._gp.upstream.caches import scratch_copy
+from safefit._gp.upstream.models import dtype_of
+from safefit._gp.upstream.private import q_of
 from safefit._gp.variational.defaults import Defaults, pooled
 from safefit._gp.variational.diagnosis import ADDITIVE_NOISE
 from safefit._gp.variational.jitter import NEGLIGIBLE_SHARE
@@ -31,9 +34,8 @@ from safefit._gp.variational.latents import (
 from safefit._gp.variational.lengthscales import Regression, Score, are_much_better, choose_lengths, lengths_of
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._gp.variational.signal_variance import Signal, kernel_inputs
-from safefit._tensors.accelerator import preserved_random_state
-from safefit._tensors.probing import scratch_copy
-from safefit._tensors.state import restore, snapshot
+from safefit._torch.accelerator import preserved_random_state
+from safefit._torch.state import restore, snapshot
 
 _ROWS, _PART_ROWS = 2048, 1024
 # The search uses the first number of inducing points, and the second only if it found nothing.
@@ -43,7 +45,7 @@ _SIGNAL, _NOISE = 0.5, 0.5
 _NOISE_FLOOR = 1e-4
 
 
-def is_untrained(mll: Any) -> bool:
+def is_untrained(mll: MarginalLogLikelihood) -> bool:
     """Whether q(u) is still the prior. Any call of the model sets its flag, so that alone does not tell."""
     strategy = inducing_strategy(mll)
     if strategy is None or not strategy.variational_params_initialized:
@@ -51,16 +53,16 @@ def is_untrained(mll: Any) -> bool:
     if isinstance(strategy, UnwhitenedVariationalStrategy):
         return False
     with torch.no_grad():
-        q = strategy._variational_distribution()
+        q = q_of(strategy)()
         return bool(q.mean.abs().max() < 0.01 and (q.variance - 1).abs().max() < 1e-6)
 
 
 def initialize(objective: VariationalObjective, sample: Batch, parameters: Iterable[Tensor]) -> None:
     """Start the defaults among `parameters` from `sample`, which is the same on every rank."""
-    mll, team, parameters = objective.mll, objective.team, list(parameters)
+    mll, ranks, parameters = objective.mll, objective.ranks, list(parameters)
     if len(sample.inputs) > 1 or sample.rows < 2:
         return
-    q = {id(parameter) for parameter in inducing_strategy(mll)._variational_distribution.parameters()}
+    q = {id(parameter) for parameter in q_of(inducing_strategy(mll)).parameters()}
     outside_q = [name for name, parameter in mll.named_parameters() if id(parameter) not in q]
     kept = [*outside_q, *(name for name, _ in mll.named_buffers())]
 
@@ -81,9 +83,9 @@ def initialize(objective: VariationalObjective, sample: Batch, parameters: Itera
         finally:
             mll.train()
 
-    objective.guarded(attempt)
-    if team.size > 1:  # Another processor's rounding may have tipped a choice.
-        restore(mll, team.broadcast(state()))
+    objective.with_backoff(attempt)
+    if ranks.size > 1:  # Another processor's rounding may have tipped a choice.
+        restore(mll, ranks.broadcast(state()))
 
 
 def spread_out(points: Tensor, x: Tensor) -> None:
@@ -141,7 +143,7 @@ class _Start:
         points, x = self._strategy.inducing_points, self._sample.inputs[0]
         if getattr(self._outer, "task_dim", -1) != -1 or (variance := prior_variance(self._strategy)) is None:
             return False
-        outputs = self._strategy._variational_distribution.batch_shape
+        outputs = q_of(self._strategy).batch_shape
         if isinstance(self._outer, LMCVariationalStrategy):
             if len(outputs) > 1 or (self._has_units and targets.shape[:-1] != (self._outer.num_tasks,)):
                 return False

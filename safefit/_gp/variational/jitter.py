@@ -15,8 +15,11 @@ from gpytorch.variational import CholeskyVariationalDistribution, LMCVariational
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from safefit._gp.batches import Batch
-from safefit._gp.keeper import Keeper
+from safefit._gp.checkpoint import names
+from safefit._gp.checkpoint.checkpointer import Checkpointer
+from safefit._gp.loaders.batches import Batch
+from safefit._gp.upstream.private import VariationalStrategyBase, own_jitter, q_of
+from safefit._gp.upstream.view import ModelView
 from safefit._gp.variational.diagnosis import ADDITIVE_NOISE
 from safefit._gp.variational.latents import inducing_strategy, prior_variance, spread_of, target_rows
 from safefit._gp.variational.objective import VariationalObjective
@@ -25,28 +28,28 @@ from safefit._gp.variational.objective import VariationalObjective
 NEGLIGIBLE_SHARE = 2.5e-3
 
 
-def jitter_of(strategy: Any) -> Tensor:
+def jitter_of(strategy: VariationalStrategyBase) -> Tensor:
     """In float64, as a number or as a column with an entry for each latent function."""
     return torch.tensor(strategy.jitter_val, dtype=torch.float64, device=strategy.inducing_points.device)
 
 
-def rounding_of(strategy: Any) -> float:
+def rounding_of(strategy: VariationalStrategyBase) -> float:
     """The error in the eigenvalues of the inducing covariance, as a share of the prior's variance."""
     points = strategy.inducing_points
     return 4 * torch.finfo(points.dtype).eps * math.sqrt(points.size(-2))
 
 
-def resume_jitter(mll: Any, keeper: Keeper, name: str) -> None:
+def resume_jitter(view: ModelView, checkpointer: Checkpointer) -> None:
     """Give the model the jitter that its checkpoint was written with. It is neither a parameter nor a buffer."""
-    for path, value in (keeper.recall(f"jitter of {name}") or {}).items():
-        mll.get_submodule(path).jitter_val = value
+    for path, value in (checkpointer.recall(names.JITTER.format(view.name)) or {}).items():
+        view.mll.get_submodule(path).jitter_val = value
 
 
 class Jitter:
     """The jitters of one fit, where they are GPyTorch's defaults and do not suit the targets."""
 
-    def __init__(self, objective: VariationalObjective, keeper: Keeper, name: str) -> None:
-        self._objective, self._mll, self._keeper, self._name = objective, objective.mll, keeper, name
+    def __init__(self, objective: VariationalObjective, checkpointer: Checkpointer) -> None:
+        self._objective, self._mll, self._checkpointer = objective, objective.mll, checkpointer
         self._strategy = inducing_strategy(self._mll)
         self._values: dict[str, Any] = {}
 
@@ -56,11 +59,11 @@ class Jitter:
         if self._strategy is None:
             yield
             return
-        mll, entry = self._mll, f"jitter of {self._name}"
-        given = {module: module._jitter_val for module in mll.modules() if hasattr(module, "_jitter_val")}
-        self._values.update(self._keeper.recall(entry) or {})
-        resume_jitter(mll, self._keeper, self._name)
-        self._keeper.track(entry, self._values.copy)
+        mll, entry = self._mll, names.JITTER.format(self._objective.view.name)
+        given = {module: own_jitter(module) for module in mll.modules() if isinstance(module, VariationalStrategyBase)}
+        self._values.update(self._checkpointer.recall(entry) or {})
+        resume_jitter(self._objective.view, self._checkpointer)
+        self._checkpointer.track(entry, self._values.copy)
         try:
             yield
         except Exception:
@@ -90,7 +93,7 @@ class Jitter:
             if outer.jitter_val in (1e-4, 1e-6) and outer.jitter_val > NEGLIGIBLE_SHARE * (least := variance.min()):
                 self._set(outer, default * least)
             variance = prior
-        if strategy._jitter_val is not None or variance.shape != prior.shape[prior.dim() - variance.dim() :]:
+        if own_jitter(strategy) is not None or variance.shape != prior.shape[prior.dim() - variance.dim() :]:
             return
         rounding = rounding_of(strategy)
         # A prior that is far below the targets' variance has no parameter with which to grow.
@@ -104,9 +107,9 @@ class Jitter:
     def try_default(self) -> None:
         """Go back to GPyTorch's jitter after the fit, if the model can do without its own."""
         if any(self._mll.get_submodule(path) is self._strategy for path in self._values):
-            self._objective.guarded(self._return_to_default)
+            self._objective.with_backoff(self._return_to_default)
 
-    def _set(self, strategy: Any, jitter: Tensor) -> None:
+    def _set(self, strategy: VariationalStrategyBase, jitter: Tensor) -> None:
         """GPyTorch makes a tensor of it, so nested lists give each latent function its own."""
         path = next(path for path, module in self._mll.named_modules() if module is strategy)
         rounded = jitter.clone().apply_(lambda value: float(f"{value:.0e}")).tolist()
@@ -119,7 +122,7 @@ class Jitter:
         With L and L₀ the factors under the two jitters and T = L₀ᵀ L⁻ᵀ, the whitened mean m becomes T m, and the
         covariance S becomes I − T (I − S) Tᵀ.
         """
-        strategy, q = self._strategy, self._strategy._variational_distribution
+        strategy, q = self._strategy, q_of(self._strategy)
         points = strategy.inducing_points
         default = settings.variational_cholesky_jitter.value(points.dtype)
         plain = type(strategy) is VariationalStrategy and type(q) is CholeskyVariationalDistribution
@@ -130,7 +133,7 @@ class Jitter:
         identity = torch.eye(points.size(-2), dtype=torch.float64, device=points.device)
         margin = rounding_of(strategy) * covariance.diagonal(dim1=-1, dim2=-2).mean(-1)[..., None, None]
         unsafe = torch.linalg.cholesky_ex(covariance + (default - margin) * identity).info.any()
-        if self._objective.team.total(int(unsafe | (jitter < default).any())):
+        if self._objective.ranks.sum(int(unsafe | (jitter < default).any())):
             return
         factor = psd_safe_cholesky(covariance + jitter.unsqueeze(-1) * identity)
         change = torch.linalg.solve_triangular(

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 from gpytorch import variational
-from gpytorch.likelihoods import SoftmaxLikelihood, _GaussianLikelihoodBase
+from gpytorch.likelihoods import SoftmaxLikelihood
+from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from safefit._gp.batches import Batch
-from safefit._tensors.accelerator import preserved_random_state
-from safefit._tensors.probing import scratch_copy
+from safefit._gp.loaders.batches import Batch
+from safefit._gp.upstream.caches import scratch_copy
+from safefit._gp.upstream.private import GaussianLikelihoodBase, VariationalStrategyBase
+from safefit._torch.accelerator import preserved_random_state
 
 _WITH_INDUCING_POINTS = (
     variational.VariationalStrategy,
@@ -21,14 +23,14 @@ _MOST_CLASSES = 16
 _TAIL = 0.02
 
 
-def inducing_strategy(mll: Any) -> Any:
+def inducing_strategy(mll: MarginalLogLikelihood) -> Any:
     """The one strategy that evaluates the model's prior at inducing points, or None."""
     found = [module for module in mll.modules() if type(module) in _WITH_INDUCING_POINTS]
     return found[0] if len(found) == 1 and found[0].model is mll.model else None
 
 
 @torch.no_grad()
-def prior_variance(strategy: Any) -> Tensor | None:
+def prior_variance(strategy: VariationalStrategyBase) -> Tensor | None:
     """Of each latent function, in float64 on the CPU. None if the model's `forward` takes further arguments."""
     points = strategy.inducing_points[..., :64, :]
     try:
@@ -44,7 +46,7 @@ def on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().double()
 
 
-def target_rows(mll: Any, sample: Batch) -> Tensor | None:
+def target_rows(mll: MarginalLogLikelihood, sample: Batch) -> Tensor | None:
     """The targets as outputs by rows, or None if their shape is not one that is understood.
 
     Missing ones are filled in, labels become indicators, and tails are clipped unless the noise is Gaussian.
@@ -60,7 +62,7 @@ def target_rows(mll: Any, sample: Batch) -> Tensor | None:
     if targets.shape[-1:] != (rows,):
         return None
     targets = torch.where(targets.isnan(), targets.nanmean(-1, keepdim=True).nan_to_num(), targets)
-    if isinstance(mll.likelihood, _GaussianLikelihoodBase):
+    if isinstance(mll.likelihood, GaussianLikelihoodBase):
         return targets
     clipped = targets.clamp(*(targets.quantile(share, -1, keepdim=True) for share in (_TAIL, 1 - _TAIL)))
     return torch.where(clipped.std(-1, keepdim=True) > 0, clipped, targets)

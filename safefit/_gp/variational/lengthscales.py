@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from gpytorch import kernels
 from gpytorch.kernels import keops
+from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
 
 from safefit._gp.variational.defaults import Defaults, log_prior, pooled
@@ -48,7 +49,11 @@ class Regression:
     """
 
     def __init__(
-        self, mll: Any, parts: Callable[[], Iterable[Tensor]], targets: Tensor, signal: Tensor | None = None
+        self,
+        mll: MarginalLogLikelihood,
+        parts: Callable[[], Iterable[Tensor]],
+        targets: Tensor,
+        signal: Tensor | None = None,
     ) -> None:
         self._mll, self._parts = mll, parts
         self.targets = (targets - targets.mean(-1, keepdim=True)) / spread_of(targets).unsqueeze(-1)

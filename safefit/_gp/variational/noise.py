@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
+from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from safefit._gp.batches import Batch
-from safefit._gp.models import stored_noise
+from safefit._gp.loaders.batches import Batch
+from safefit._gp.upstream.models import stored_noise
 
 
-def with_stored_noise(batch: Batch, likelihood: Any) -> Batch:
+def with_stored_noise(batch: Batch, likelihood: Likelihood) -> Batch:
     """A likelihood applies its own fixed noise to a batch of the same length, and would not to a part of it."""
     noise = stored_noise(likelihood)
     if noise is None or "noise" in batch.keywords or noise.size(-1) != batch.rows:
@@ -20,7 +20,7 @@ def with_stored_noise(batch: Batch, likelihood: Any) -> Batch:
 
 
 @contextlib.contextmanager
-def noise_applied(batch: Batch, likelihood: Any) -> Iterator[dict[str, Tensor]]:
+def noise_applied(batch: Batch, likelihood: Likelihood) -> Iterator[dict[str, Tensor]]:
     """Lend the batch's noise to the likelihood, and give the keywords that are left.
 
     Passed as a keyword beside `learn_additional_noise`, GPyTorch counts it twice and leaves the learned noise out.

@@ -3,54 +3,50 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.settings import use_keops
 from gpytorch.utils.grid import ScaleToBounds
 from gpytorch.variational import (
     NNVariationalStrategy,
     UnwhitenedVariationalStrategy,
     VariationalStrategy,
-    _VariationalDistribution,
 )
 from torch import Tensor
 
-from safefit._gp.batches import Batch, Batches
-from safefit._gp.models import device_of, dtype_of, training_tensors, whole_of
-from safefit._gp.objectives import Objective
-from safefit._gp.shapes import aligned_targets
-from safefit._gp.team import Team
+from safefit._core.reporting.plan import Plan
+from safefit._core.run import Run
+from safefit._gp.loaders.batches import Batch, Batches
+from safefit._gp.loaders.targets import aligned_targets
+from safefit._gp.objective import Objective
+from safefit._gp.upstream.caches import scratch_copy
+from safefit._gp.upstream.models import training_tensors
+from safefit._gp.upstream.private import VariationalDistribution, VariationalStrategyBase, q_of
+from safefit._gp.upstream.view import ModelView
 from safefit._gp.variational.noise import noise_applied, with_stored_noise
 from safefit._gp.variational.planning import FEWEST_ROWS, Footprint
-from safefit._gp.wrappers import is_botorch_wrapper
-from safefit._memory.plan import Plan
-from safefit._memory.run import Run
-from safefit._tensors.accelerator import preserved_random_state
-from safefit._tensors.probing import growth_of, scratch_copy
-from safefit._tensors.state import restore, snapshot
+from safefit._torch.accelerator import preserved_random_state
+from safefit._torch.distributed import Ranks
+from safefit._torch.probing import growth_of
 
 # With more inducing points a trial run is slow, and their matrices dwarf whatever else it would find.
 _MOST_INDUCING_FOR_A_TRIAL = 1024
 
 
 class VariationalObjective(Objective):
-    """Over the batches of `loader`, or else over the data that the model holds.
+    """The loss over the batches of `loader`, or else over the data that the model holds.
 
     Attributes:
         module: What is called on the inputs: the GP, or the user's wrapper of it.
     """
 
-    def __init__(self, mll: Any, run: Run, team: Team, loader: Iterable[Any] | None, owner: Any) -> None:
-        super().__init__(mll, run, team)
-        self._owner = owner
-        self.module = mll.model if owner is None or is_botorch_wrapper(owner) else owner
-        self.include(list(self.module.parameters()))
-        assert run.budget is not None
-        self.budget = run.budget
-        self.batches = None if loader is None else Batches(loader, mll, owner, team)
-        self.footprint = _footprint_of(mll, self.module)
+    def __init__(self, view: ModelView, run: Run, ranks: Ranks, batches: Batches | None) -> None:
+        super().__init__(view, run, ranks)
+        self.batches, self.module = batches, view.network or view.model
+        self.footprint = _footprint_of(view)
         self.most_rows = self.footprint.rows_within(self.budget)
         self._batch: Batch | None = None
         self._rows_tried = 0
@@ -74,11 +70,11 @@ class VariationalObjective(Objective):
             self._batch = None
             self._batch = self.batches.for_next_step()
 
-    def follow_model(self) -> None:
-        self.footprint, self._measured = _footprint_of(self.mll, self.module), False
+    def refresh(self) -> None:
+        self.footprint, self._measured = _footprint_of(self.view), False
         self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
         if self.batches is not None:
-            self.batches.follow_model()
+            self.batches.refresh()
             self._batch = self._batch and self.batches.converted(self._batch)
 
     def close(self) -> None:
@@ -87,7 +83,7 @@ class VariationalObjective(Objective):
             self.batches.close()
 
     def shrink(self) -> None:
-        self._rows_tried = max(self.team.gather(self._rows_tried))
+        self._rows_tried = max(self.ranks.all_gather(self._rows_tried))
         if self._rows_tried <= FEWEST_ROWS:
             raise self.run.ran_out("Free some memory, or use fewer inducing points.")
         self.most_rows = self._rows_tried = max(FEWEST_ROWS, self._rows_tried // 2)
@@ -103,27 +99,27 @@ class VariationalObjective(Objective):
         edges = [batch.rows * index // count for index in range(count + 1)]
         return (whole.take(slice(start, stop)) for start, stop in itertools.pairwise(edges))
 
-    def backward(self, weight: float, kwargs: dict[str, Any]) -> Tensor:
+    def backward(self, weight: float, kwargs: Mapping[str, Any]) -> Tensor:
         model, batch = self.mll.model, self._batch
         if self.batches is None:
             batch = Batch(tuple(model.train_inputs), model.train_targets, (), {})
-            step_rows = self.team.total(batch.rows)
+            step_rows = self.ranks.sum(batch.rows)
         else:
             step_rows = self.batches.step_rows
-        batch = batch and dataclasses.replace(batch, keywords=batch.keywords | kwargs)
+        batch = batch and dataclasses.replace(batch, keywords={**batch.keywords, **kwargs})
         self.share_start(batch)
         if batch is None:
-            return torch.zeros((), dtype=dtype_of(self.mll), device=device_of(self.mll))
+            return torch.zeros((), dtype=self.view.dtype, device=self.view.device)
         self._rows_tried = min(batch.rows, self.most_rows)
         self._measure(batch)
         if batch.rows > self.most_rows and not self._was_split:
             self._was_split = True
-            if any(_mixes_rows(module) for module in whole_of(self.mll, self.module).modules()):
+            if any(_mixes_rows(module) for module in self.view.modules().modules()):
                 self.run.fall_back("Batches are split to fit in memory, which changes what a step of this model sees.")
         # Each part's loss is a mean over its rows plus the KL and prior terms, so the shares count those once.
         total: Any = 0
         for part in self.parts_of(batch):
-            loss = _loss_of(self.mll, self.module, part) * (self.team.size * part.rows / step_rows)
+            loss = _loss_of(self.mll, self.module, part) * (self.ranks.size * part.rows / step_rows)
             (weight * loss.sum()).backward()
             total = total + loss.detach()
             del loss
@@ -131,13 +127,12 @@ class VariationalObjective(Objective):
 
     def share_start(self, batch: Batch | None = None) -> None:
         """The first batch may move inducing points, and the first call draws q(u) at random. All take rank 0's."""
-        if self.team.size == 1 or self._shares_its_start:
+        if self.ranks.size == 1 or self._shares_its_start:
             return
         if batch is not None and not all(getattr(m, "variational_params_initialized", 1) for m in self.mll.modules()):
             with torch.no_grad():
                 _loss_of(self.mll, self.module, with_stored_noise(batch, self.mll.likelihood).take(slice(0, 8)))
-        modules = whole_of(self.mll, self._owner)
-        restore(modules, self.team.broadcast(snapshot(modules, copy=False)))
+        self.ranks.broadcast_state(self.view.modules(with_transforms=self.batches is not None))
         self._shares_its_start = True
 
     def _measure(self, batch: Batch) -> None:
@@ -148,14 +143,14 @@ class VariationalObjective(Objective):
         (twin, module), sample = scratch_copy((self.mll, self.module)), with_stored_noise(batch, self.mll.likelihood)
         if any(isinstance(each, NNVariationalStrategy) for each in twin.modules()):
             return
-        with preserved_random_state(device_of(twin)), torch.no_grad():
+        with preserved_random_state(self.view.device), torch.no_grad():
             _loss_of(twin, module, sample.take(slice(0, 8)))  # The first call also initialises q(u).
             growth = growth_of(lambda rows: _loss_of(twin, module, sample.take(slice(0, rows))), 8)
         self.footprint = dataclasses.replace(self.footprint, measured_row=growth.linear)
         self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
 
 
-def _loss_of(mll: Any, module: torch.nn.Module, batch: Batch) -> Tensor:
+def _loss_of(mll: MarginalLogLikelihood, module: torch.nn.Module, batch: Batch) -> Tensor:
     output = module(*batch.inputs)
     if not isinstance(output, torch.distributions.Distribution):
         raise TypeError(
@@ -175,20 +170,20 @@ def _mixes_rows(module: Any) -> bool:
     return isinstance(module, kinds) and module.training
 
 
-def _footprint_of(mll: Any, module: torch.nn.Module) -> Footprint:
+def _footprint_of(view: ModelView) -> Footprint:
     layers, in_q, kernel_entry = [], 0, 0.0
-    for strategy in mll.modules():
-        q = strategy._modules.get("_variational_distribution")
-        if isinstance(q, _VariationalDistribution) and not isinstance(strategy, NNVariationalStrategy):
+    for strategy in view.mll.modules():
+        q = q_of(strategy)
+        if isinstance(q, VariationalDistribution) and not isinstance(strategy, NNVariationalStrategy):
             layers.append((q.num_inducing_points, q.batch_shape.numel()))
             kernel_entry = max(kernel_entry, _kernel_entry_of(strategy) / q.batch_shape.numel())
             in_q += sum(parameter.numel() for parameter in q.parameters())
-    others = sum(parameter.numel() for parameter in whole_of(mll, module).parameters()) - in_q
-    return Footprint(tuple(layers), others, dtype_of(mll).itemsize, device_of(mll).type == "cpu", kernel_entry)
+    others = sum(parameter.numel() for parameter in view.modules().parameters()) - in_q
+    return Footprint(tuple(layers), others, view.dtype.itemsize, view.device.type == "cpu", kernel_entry)
 
 
 @torch.no_grad()
-def _kernel_entry_of(strategy: Any) -> float:
+def _kernel_entry_of(strategy: VariationalStrategyBase) -> float:
     """Tried out on the inducing points, which are all the inputs that are known before the loader is read."""
     points = getattr(strategy, "inducing_points", None)
     if type(strategy) not in (VariationalStrategy, UnwhitenedVariationalStrategy) or points is None:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from safefit._memory.errors import MemoryBudgetError
-from safefit._memory.host import HOST_MARGIN, HOST_SLACK, POOLED_BELOW
+from safefit._core.errors import MemoryBudgetError
+from safefit._core.memory.host import HOST_MARGIN, HOST_SLACK, POOLED_BELOW
 
 # Counts of live arrays besides the kernel's, measured: in the model's dtype, and in the float64 of factorisations.
 _COPIES, _SQUARE_FLOAT64_COPIES, _CROSS_FLOAT64_COPIES = 6, 6, 1

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from safefit._gp.batches import Batch, Batches
-from safefit._gp.models import device_of
-from safefit._gp.reading import Reader
+from safefit._gp.loaders.batches import Batch, Batches
+from safefit._gp.loaders.reader import Reader
+from safefit._gp.upstream.models import device_of
 from safefit._gp.variational.noise import with_stored_noise
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._gp.variational.sampling import fair_sample, sample_size
-from safefit._tensors.state import random_state, restore_random_state
+from safefit._torch.state import random_state, restore_random_state
 
 SAMPLE_ROWS = 4096
 # The first batches of a sorted loader say little about the rest, but a whole epoch may take longer than the fit.
@@ -28,7 +28,7 @@ def preview(objective: VariationalObjective, on_record: bool) -> Batch:
     assert batches is not None
     if isinstance(batches.loader, Iterator):
         head = _read_ahead(objective, batches)
-        return fair_sample(lambda: head, lambda batch: sample_size(objective, batch, SAMPLE_ROWS), objective.team)[0]
+        return fair_sample(lambda: head, lambda batch: sample_size(objective, batch, SAMPLE_ROWS), objective.ranks)[0]
     twin, device = copy.copy(batches), device_of(objective.mll)
     twin.reader = batches.reader if on_record else Reader(batches.loader)
     generators = _generators_of(batches.loader)
@@ -37,7 +37,7 @@ def preview(objective: VariationalObjective, on_record: bool) -> Batch:
         return fair_sample(
             lambda: _first_rows(objective, twin, min(_MOST_ROWS_READ, max(SAMPLE_ROWS, 3 * objective.mll.num_data))),
             lambda batch: sample_size(objective, batch, SAMPLE_ROWS),
-            objective.team,
+            objective.ranks,
         )[0]
     finally:
         restore_random_state(before, device, generators)
@@ -61,9 +61,8 @@ def _read_ahead(objective: VariationalObjective, batches: Batches) -> list[Batch
         head.append(batch)
         rows += batch.rows
     if not batches.rows_read:  # A second attempt is already inside its epoch, and goes on from here.
-        keeps_place = batches.reader.keeps_place
-        batches.reader = Reader(itertools.chain((seen.pop(0) for _ in range(len(seen))), batches.loader))
-        batches.reader.keeps_place = keeps_place
+        again = itertools.chain((seen.pop(0) for _ in range(len(seen))), batches.loader)
+        batches.reader = Reader(again, batches.reader.keeps_place)
     return head
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safefit._gp.batches import Batch
-from safefit._gp.team import Team
+from safefit._core.memory.sizes import MIB
+from safefit._gp.loaders.batches import Batch
 from safefit._gp.variational.objective import VariationalObjective
-from safefit._memory.sizes import MIB
+from safefit._torch.distributed import Ranks
 
 _MOST_COPIES = 8
 _NO_KEY = 2**62
@@ -38,7 +38,7 @@ def regrouped(batches: Iterable[Batch], rows: Callable[[], int]) -> Iterator[Bat
         yield Batch.join(waiting)
 
 
-def fair_sample(epoch: Callable[[], Iterable[Batch]], size: Callable[[Batch], int], team: Team) -> tuple[Batch, int]:
+def fair_sample(epoch: Callable[[], Iterable[Batch]], size: Callable[[Batch], int], ranks: Ranks) -> tuple[Batch, int]:
     """A uniform sample in random order, the same on every rank, and how many rows there were.
 
     Each row gets a key, and those with the lowest keys are kept. The key is a hash of the row, so that the sample
@@ -49,7 +49,7 @@ def fair_sample(epoch: Callable[[], Iterable[Batch]], size: Callable[[Batch], in
         size: Asked of the first batch.
     """
     clumped = False
-    generator = np.random.default_rng(team.rank)
+    generator = np.random.default_rng(ranks.rank)
 
     def hashed(chunk: Batch) -> np.ndarray:
         nonlocal clumped
@@ -57,18 +57,18 @@ def fair_sample(epoch: Callable[[], Iterable[Batch]], size: Callable[[Batch], in
         clumped = clumped or np.unique(keys, return_counts=True)[1].max() > _MOST_COPIES
         return keys
 
-    sample, keys, limit, total = _lowest(epoch(), size, hashed, team)
-    if team.total(int(clumped or 2 * len(np.unique(keys)) < len(keys))):
+    sample, keys, limit, total = _lowest(epoch(), size, hashed, ranks)
+    if ranks.sum(int(clumped or 2 * len(np.unique(keys)) < len(keys))):
         del sample
-        sample, keys, limit, total = _lowest(epoch(), size, lambda c: generator.integers(_NO_KEY, size=c.rows), team)
-    return _merged(sample, keys, limit, team) if team.size > 1 else sample, team.total(total)
+        sample, keys, limit, total = _lowest(epoch(), size, lambda c: generator.integers(_NO_KEY, size=c.rows), ranks)
+    return _merged(sample, keys, limit, ranks) if ranks.size > 1 else sample, ranks.sum(total)
 
 
 def _lowest(
-    batches: Iterable[Batch], size: Callable[[Batch], int], keys_of: Callable[[Batch], np.ndarray], team: Team
+    batches: Iterable[Batch], size: Callable[[Batch], int], keys_of: Callable[[Batch], np.ndarray], ranks: Ranks
 ) -> tuple[Batch, np.ndarray, int, int]:
     remaining = iter(batches)
-    limit = min(team.gather(size(first := next(remaining))))
+    limit = min(ranks.all_gather(size(first := next(remaining))))
     kept: list[Batch] = []
     keys, total = np.empty(0, np.int64), 0
     for chunk in regrouped(itertools.chain([first], remaining), lambda: limit // 2):
@@ -79,17 +79,17 @@ def _lowest(
     return kept[0], keys, limit, total
 
 
-def _merged(own: Batch, keys: np.ndarray, limit: int, team: Team) -> Batch:
+def _merged(own: Batch, keys: np.ndarray, limit: int, ranks: Ranks) -> Batch:
     """Each rank writes its rows to their places among zeros, and the sum is the whole sample."""
-    everyones = team.gather(keys)
-    order = np.argsort(np.concatenate(everyones), kind="stable")[:limit] - sum(map(len, everyones[: team.rank]))
+    everyones = ranks.all_gather(keys)
+    order = np.argsort(np.concatenate(everyones), kind="stable")[:limit] - sum(map(len, everyones[: ranks.rank]))
     places = torch.from_numpy(np.flatnonzero((order >= 0) & (order < len(keys)))).to(own.targets.device)
 
     def spread(tensor: Tensor) -> Tensor:
         if (axis := own.row_axis(tensor)) is None:
             return tensor
         whole = tensor.new_zeros(*tensor.shape[:axis], len(order), *tensor.shape[axis + 1 :])
-        team.sum_(whole.index_copy_(axis, places, tensor.narrow(axis, 0, len(places))))
+        ranks.all_reduce_(whole.index_copy_(axis, places, tensor.narrow(axis, 0, len(places))))
         return whole
 
     return own.map(spread)

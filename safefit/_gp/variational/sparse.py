@@ -6,18 +6,19 @@ import gpytorch
 import torch
 from gpytorch import likelihoods, variational
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.mlls import VariationalELBO
+from gpytorch.mlls import MarginalLogLikelihood, VariationalELBO
 from gpytorch.models import ApproximateGP
 from gpytorch.priors import Prior
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from safefit._gp.batches import Batch, nan_policy_is_set
-from safefit._gp.exact.priors import lazy_kernel
-from safefit._gp.exact.stationary import Stationary, StationaryTiles, recognise
-from safefit._gp.exact.tiles import Tiling
-from safefit._gp.models import device_of
-from safefit._gp.shapes import aligned_targets
+from safefit._gp.kernels.prior import lazy_kernel
+from safefit._gp.kernels.stationary import Stationary, StationaryTiles, recognise
+from safefit._gp.kernels.tiles import Tiling
+from safefit._gp.loaders.batches import Batch, nan_policy_is_set
+from safefit._gp.loaders.targets import aligned_targets
+from safefit._gp.upstream.models import device_of
+from safefit._gp.upstream.private import VariationalStrategyBase, has_added_loss, noise_variances, own_priors, q_of
 from safefit._gp.variational.jitter import jitter_of
 from safefit._gp.variational.noise import noise_applied
 
@@ -38,9 +39,9 @@ class Rows(NamedTuple):
 
 
 class SparseGP:
-    def __init__(self, mll: Any, strategy: Any) -> None:
+    def __init__(self, mll: MarginalLogLikelihood, strategy: VariationalStrategyBase) -> None:
         self.mll, self.strategy = mll, strategy
-        self.q = strategy._variational_distribution
+        self.q = q_of(strategy)
         self.multitask = strategy is not mll.model.variational_strategy
 
     def inducing_covariance(self, points: Tensor, as_model: bool = False) -> Tensor:
@@ -87,19 +88,19 @@ class SparseGP:
         stand_in = kind(seen, DiagLinearOperator(torch.ones_like(mean.flatten(-2) if self.multitask else mean)))
         targets = aligned_targets(batch.targets, stand_in, likelihood)
         with noise_applied(batch, likelihood) as keywords:
-            noise = likelihood._shaped_noise_covar(seen.shape, **keywords).diagonal(dim1=-1, dim2=-2)
+            noise = noise_variances(likelihood, seen.shape, keywords)
         return (targets.mT, noise.unflatten(-1, seen.shape[-2:]).mT) if self.multitask else (targets, noise)
 
 
-def as_sparse_gp(mll: Any) -> SparseGP | None:
+def as_sparse_gp(mll: MarginalLogLikelihood) -> SparseGP | None:
     """None unless the optimal q(u) has the closed form, and nothing in the model is better left to Adam."""
     model = mll.model
-    strategy: Any = getattr(model, "variational_strategy", None)
+    strategy: VariationalStrategyBase = getattr(model, "variational_strategy", None)
     multitask = type(strategy) is variational.IndependentMultitaskVariationalStrategy and strategy.task_dim == -1
     strategy = model.variational_strategy.base_variational_strategy if multitask else strategy
     if type(strategy) is not variational.VariationalStrategy or strategy.model is not model:
         return None
-    q = strategy._variational_distribution
+    q = q_of(strategy)
     qualifies = (
         type(mll) is VariationalELBO
         and mll.beta > 0
@@ -109,9 +110,9 @@ def as_sparse_gp(mll: Any) -> SparseGP | None:
         and (not multitask or q.batch_shape[-1:] == (model.variational_strategy.num_tasks,))
         and type(q) is variational.CholeskyVariationalDistribution
         and all(parameter.requires_grad for parameter in q.parameters())
-        and not q._priors
+        and not own_priors(q)
         and bool(strategy.updated_strategy)
-        and not any(_is_network(module) or getattr(module, "_added_loss_terms", None) for module in mll.modules())
+        and not any(_is_network(module) or has_added_loss(module) for module in mll.modules())
         and not nan_policy_is_set()
         and device_of(mll).type != "mps"  # It has no float64.
     )

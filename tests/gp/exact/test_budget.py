@@ -6,11 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import safefit
-from safefit._gp.exact.planning import Method, Survey, ladder
-from safefit._gp.exact.priors import Route
-from safefit._gp.exact.triangle import Triangle
-from safefit._memory.backoff import is_out_of_memory
-from safefit._memory.sizes import GIB, MIB
+from safefit._core.backoff import is_out_of_memory
+from safefit._core.memory.sizes import GIB, MIB
+from safefit._gp.kernels.prior import Route
+from safefit._gp.kernels.sizing import Survey
+from safefit._gp.solvers.cholesky import Cholesky
+from safefit._gp.solvers.select import ranked_solvers
+from safefit._gp.solvers.triangle import Triangle
 from tests.support import exact, zoo
 from tests.support.tools import allocated, assert_same_parameters, python
 
@@ -19,10 +21,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::safefit.FallbackWarning")
 
 @given(points=st.integers(1000, 10**7), itemsize=st.sampled_from([4, 8]), on_host=st.booleans())
 def test_exact_engines_come_first_and_the_last_is_linear(points, itemsize, on_host):
-    model = Survey(points, 1, 1, 10, itemsize, on_host, rank=200, route=Route.STATIONARY)
-    engines = list(ladder(model, GIB))
-    assert [engine.exact for engine in engines] == sorted((engine.exact for engine in engines), reverse=True)
-    assert all(engine.bytes > points**2 * itemsize / 2 for engine in engines if engine.method is Method.CHOLESKY)
+    model = Survey(
+        points, 1, 1, 10, itemsize, torch.device("cpu" if on_host else "cuda"), rank=200, route=Route.STATIONARY
+    )
+    engines = ranked_solvers(model, GIB)
+    assert [engine.is_exact for engine in engines] == sorted((engine.is_exact for engine in engines), reverse=True)
+    assert all(engine.bytes > points**2 * itemsize / 2 for engine in engines if isinstance(engine, Cholesky))
     assert engines[-1].bytes < 4 * MIB + 300 * points * itemsize
 
 

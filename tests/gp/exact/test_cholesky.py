@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from linear_operator.utils.errors import NotPSDError
 
 import safefit
-from safefit._gp.exact.packed import PackedTriangle
-from safefit._gp.exact.tiles import Tiles, Tiling
-from safefit._gp.exact.triangle import Triangle
+from safefit._gp.kernels.tiles import Tiles, Tiling
+from safefit._gp.solvers.packed import PackedTriangle
+from safefit._gp.solvers.triangle import Triangle
 from tests.support import exact, zoo
 from tests.support.tools import assert_same_parameters
 

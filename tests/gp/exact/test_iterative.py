@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import safefit
-from safefit._gp.exact import keops
-from safefit._gp.exact.fused import fused_product
-from safefit._gp.exact.stationary import RBF, StationaryTiles
-from safefit._gp.exact.tiles import Tiling
+from safefit._gp.kernels.products import keops
+from safefit._gp.kernels.products.numba import NumbaProduct
+from safefit._gp.kernels.products.numba_kernels import fused_product
+from safefit._gp.kernels.products.tiled import TiledProduct
+from safefit._gp.kernels.stationary import RBF, StationaryTiles
+from safefit._gp.kernels.tiles import Tiling
 from tests.support import exact, zoo
 from tests.support.tools import python
 
@@ -39,10 +41,10 @@ def dense_product(z, vectors, smoothness):
 def test_the_fused_and_tiled_products(n, d, count, smoothness, dtype, spread):
     z, vectors = spread * zoo.data(n, d, dtype=dtype)[0], zoo.data(n, count, dtype=dtype, seed=1)[0] - 0.5
     expected, tolerance = dense_product(z, vectors, smoothness), 2e-4 if dtype == torch.float32 else 1e-9
-    for product in (fused_product, None):
-        tiles = StationaryTiles(smoothness, z, torch.tensor(2.0), Tiling(100, 64), product)
+    for product in (NumbaProduct(), TiledProduct()):
+        tiles = StationaryTiles(smoothness, z, torch.tensor(2.0), Tiling(100, 64))
         torch.testing.assert_close(
-            tiles.multiply(vectors[None])[0].double(), 2 * expected, rtol=tolerance, atol=tolerance
+            product.matmul(tiles, vectors[None])[0].double(), 2 * expected, rtol=tolerance, atol=tolerance
         )
 
 

@@ -9,12 +9,12 @@ from gpytorch.mlls import PredictiveLogLikelihood, VariationalELBO
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import safefit
-from safefit._gp.batches import Batch
-from safefit._gp.team import ALONE
-from safefit._gp.variational import closed_form, schedule
+from safefit._gp.loaders.batches import Batch
+from safefit._gp.optimizers import closed_form, schedule
 from safefit._gp.variational.collapsed import Data, backward_bound
 from safefit._gp.variational.sampling import fair_sample
 from safefit._gp.variational.sparse import as_sparse_gp
+from safefit._torch.distributed import SINGLE_RANK
 from tests.support import zoo
 
 N = 120
@@ -79,7 +79,7 @@ def test_the_bound_is_the_elbo_at_its_best_q(name, monkeypatch):
 
     mll.zero_grad()
     gp, whole = as_sparse_gp(mll), Batch((X,), y, (), keywords)
-    data = Data(lambda: [whole.take(slice(0, 49)), whole.take(slice(49, N))], mll.num_data, ALONE)
+    data = Data(lambda: [whole.take(slice(0, 49)), whole.take(slice(49, N))], mll.num_data, SINGLE_RANK)
     assert backward_bound(gp, lambda: gp.strategy.inducing_points, data)[0].item() == pytest.approx(loss, abs=1e-9)
     for label, parameter in mll.named_parameters():
         if "_variational_distr" not in label:
@@ -142,7 +142,7 @@ def test_the_sample_is_uniform_over_a_sorted_loader():
 
     def sample_of(rows):
         return fair_sample(
-            lambda: (Batch((part[:, None],), part, (), {}) for part in rows.split(300)), lambda _: 2000, ALONE
+            lambda: (Batch((part[:, None],), part, (), {}) for part in rows.split(300)), lambda _: 2000, SINGLE_RANK
         )
 
     sample, total = sample_of(rows)

@@ -8,7 +8,7 @@ from gpytorch.mlls import PredictiveLogLikelihood, VariationalELBO
 from torch.utils.data import DataLoader, TensorDataset
 
 import safefit
-from safefit._gp.variational.plateau import Plateau
+from safefit._gp.optimizers.plateau import Plateau
 from tests.support import zoo
 from tests.support.tools import assert_same_parameters
 

@@ -1,0 +1,45 @@
+"""What the shared entry points do with XGBoost's models. The heavy modules load on first use."""
+
+from xgboost import XGBModel
+
+from safefit._boosting.boosters import Release, ToCpu
+from safefit._core.framework import Framework
+from safefit._core.graph import Rule
+from safefit._core.memory.sizes import Limit, MemoryLimit, parse_limit
+from safefit._core.reporting.plan import Plan
+from safefit._core.reporting.results import Prediction
+
+
+class Boosting(Framework):
+    def plan(self, model: object, X: object, y: object, eval_set: object, memory_limit: MemoryLimit) -> Plan | None:
+        from safefit._boosting.data import Data
+        from safefit._boosting.planner import Planner
+        from safefit._boosting.tables import is_dask
+
+        if not isinstance(model, XGBModel):
+            return None
+        if X is None:
+            raise TypeError("An estimator's plan depends on its data. Call safefit.plan(model, X, y).")
+        limit = parse_limit(getattr(model, "memory_limit", None) if memory_limit is None else memory_limit)
+        arguments = {"X": X, "y": y, "eval_set": eval_set}
+        if is_dask(X):
+            from safefit._boosting.cluster.fit import ClusterFit
+
+            return ClusterFit(model, arguments, None, None).plan(limit)
+        return Planner(model, Data(model, arguments), limit).plan()
+
+    def predict(
+        self, model: object, X: object, noisy: bool, variance: bool, limit: Limit, progress: bool | str
+    ) -> Prediction | None:
+        from safefit._boosting.predict import predict_in_chunks
+
+        return predict_in_chunks(model, X, limit, progress) if isinstance(model, XGBModel) else None
+
+    def release_rule(self) -> Rule:
+        return Release()
+
+    def cpu_rule(self, copy: bool) -> Rule:
+        return ToCpu(copy)
+
+
+FRAMEWORK = Boosting()

@@ -1,0 +1,1 @@
+"""What a call tells its caller: results, plans, reports and progress."""

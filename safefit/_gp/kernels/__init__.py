@@ -1,0 +1,1 @@
+"""Covariance matrices that are computed a tile at a time."""

@@ -1,0 +1,1 @@
+"""Turning a user's loader into checked batches."""

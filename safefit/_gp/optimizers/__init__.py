@@ -1,0 +1,1 @@
+"""The ways of minimising an MLL's loss, one to a file. `select` has the table."""

@@ -1,0 +1,59 @@
+"""Keeping factorisations between calls, for exactly as long as the model stays the same."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from safefit._gp.posterior.factors import Factors
+from safefit._gp.upstream.caches import cache_of, drop_caches
+
+_KEY = "safefit"
+
+
+class FactorCache:
+    """The factors of each exact GP in a model. It lives among GPyTorch's own caches, and is dropped with those."""
+
+    def __init__(self) -> None:
+        self.factors: dict[int, Factors] = {}
+        self._fingerprint = b""
+
+    @staticmethod
+    def of(model: Module) -> "FactorCache":
+        """Take the last call's cache. If anything has changed since, drop the model's own too, and start anew."""
+        cache = cache_of(model).pop(_KEY, None)
+        if cache is None or cache._fingerprint != _fingerprint_of(model):
+            cache = FactorCache()
+            drop_caches(model)
+        return cache
+
+    def keep_on(self, model: Module) -> None:
+        self._fingerprint = _fingerprint_of(model)
+        cache_of(model)[_KEY] = self
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # A pickle or a copy of the model goes without.
+
+
+def _fingerprint_of(model: Module) -> bytes:
+    """Hash the contents: GPyTorch's setters write through `.data`, which torch's version counters do not see."""
+    digest = hashlib.sha256()
+    for module in model.modules():
+        digest.update(str(id(module)).encode())
+        for value in _values_in([*vars(module).values(), *module._parameters.values(), *module._buffers.values()]):
+            if isinstance(value, Tensor) and value.layout == torch.strided:
+                digest.update(f"{value.shape}{value.dtype}{value.device}".encode())
+                for part in value.detach().reshape(-1).split(2**18):
+                    digest.update(np.ascontiguousarray(part.cpu().numpy()).data)
+            elif isinstance(value, int | float | str):
+                digest.update(repr(value).encode())
+    return digest.digest()
+
+
+def _values_in(values: list[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from value if isinstance(value, tuple | list) else [value]

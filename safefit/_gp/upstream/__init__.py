@@ -1,0 +1,1 @@
+"""What safefit knows of the insides of GPyTorch, BoTorch and linear_operator."""

@@ -1,1 +1,0 @@
-"""Budgets, metering, release and reports. Imports no framework."""

@@ -1,0 +1,1 @@
+"""What needs torch and no GP: devices, the minimiser, chunked solves, moving models, and process groups."""
