@@ -2,13 +2,14 @@
 
 import os
 import platform
-import re
 import shutil
 import sys
 from collections.abc import Callable
 from importlib import metadata
 from importlib.util import find_spec
 from typing import NamedTuple
+
+from packaging.version import Version
 
 import safefit
 from safefit._core.memory.host import HOST
@@ -64,10 +65,11 @@ def installed_versions() -> dict[str, str | None]:
 def faults_in(versions: dict[str, str | None]) -> Rows:
     rows = []
     for fault in FAULTS:
-        if (installed := versions.get(fault.package)) and not (
-            fault.fixed and _numbers(installed) >= _numbers(fault.fixed)
-        ):
-            is_newer = _numbers(installed) > _numbers(fault.last_seen)
+        if not (installed := versions.get(fault.package)):
+            continue
+        release = Version(Version(installed).base_version)  # A build such as 2.13.0+cpu is no newer than 2.13.0.
+        if not (fault.fixed and release >= Version(fault.fixed)):
+            is_newer = release > Version(fault.last_seen)
             rows.append((fault.package, fault.what + f" (not checked after {fault.last_seen})" * is_newer))
     return rows
 
@@ -127,7 +129,3 @@ def _version_of(name: str) -> str | None:
         except metadata.PackageNotFoundError:
             continue
     return None
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version.partition("+")[0])[:3]))
