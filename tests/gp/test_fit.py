@@ -306,3 +306,10 @@ def test_empty_closure_kwargs_fit_the_outputs_as_one_problem_as_upstream_does():
     options = {"closure_kwargs": {}, "optimizer_kwargs": {"options": {"maxiter": 3}}}
     ours = safefit.fit_gpytorch_mll(zoo.build("two outputs")[1], **options)
     assert_same_parameters(ours, botorch.fit_gpytorch_mll(zoo.build("two outputs")[1], **options))
+
+
+def test_held_labels_that_the_likelihood_cannot_mean_are_refused():
+    X, Y = zoo.data()
+    _, mll = zoo.botorch_variational(X, 1 + (Y > 1).double(), likelihood=gpytorch.likelihoods.BernoulliLikelihood())
+    with pytest.raises(ValueError, match="train_targets include 2"):
+        safefit.fit_gpytorch_mll(mll)

@@ -172,3 +172,13 @@ def test_the_body_may_evaluate_a_wrapper_and_a_frozen_layer_stays_so():
     for _ in safefit.train_steps(mll, torch.optim.Adam(model.parameters()), 2, [(X, Y)]):
         model.eval()
     assert int(model.features[1].num_batches_tracked) == 5
+
+
+def test_the_members_of_a_list_get_the_same_batches_from_a_generator():
+    X, Y = zoo.data()
+    batches, losses = list(zip(X.split(5), Y[:, 0].split(5), strict=True)), []
+    for loader in (batches, iter(batches)):
+        torch.manual_seed(0)
+        _, mll, optimizers = a_list(X, Y)
+        losses.append([step.loss for step in safefit.train_steps(mll, optimizers, 4, loader)])
+    assert losses[0] == losses[1]
