@@ -6,6 +6,7 @@ Since BoTorch 0.18 those are methods of the model. Before, they were registered 
 import functools
 import sys
 from collections.abc import Callable
+from importlib import import_module
 
 from gpytorch.mlls import MarginalLogLikelihood
 
@@ -32,7 +33,7 @@ def botorch_takes_custom_losses() -> bool:
 
 def fit_with_restarts(mll: MarginalLogLikelihood, **arguments: object) -> MarginalLogLikelihood:
     """Run BoTorch's loop of attempts. Its public function will not do: users assign safefit's over that name."""
-    home = sys.modules["botorch.fit"]
+    home = import_module("botorch.fit")
     if hasattr(home, "FitGPyTorchMLL"):
         return home._fit_fallback(mll, type(mll.likelihood), type(mll.model), **arguments)
     return home._fit_fallback(mll=mll, **arguments)

@@ -3,8 +3,10 @@
 import ast
 import copy
 import gc
+import importlib
 import pathlib
 import re
+import sys
 
 import botorch
 import gpytorch
@@ -178,3 +180,9 @@ def test_routines_of_a_models_own_are_found():
     view = view_of(zoo.exact_mll(SingleTaskGP(X, Y)))
     assert (view.custom_fit, view.has_custom_loss, view.is_botorch) == (None, False, True)
     assert fitting.botorch_takes_custom_losses() == has(botorch="0.18")
+
+
+def test_botorchs_loop_is_loaded_when_the_user_has_not(monkeypatch):
+    monkeypatch.setattr(botorch, "fit", importlib.import_module("botorch.fit"))
+    monkeypatch.delitem(sys.modules, "botorch.fit")  # BoTorch imports its modules lazily.
+    assert not fitting.fit_with_restarts(zoo.build("single task")[1], optimizer=lambda *_, **__: None).training
