@@ -88,6 +88,8 @@ def check_request(view: ModelView, request: Request) -> None:
             "optimizer= takes a whole fitting routine, such as BoTorch's fit_gpytorch_mll_torch. A torch optimiser "
             "goes in optimizer_kwargs={'optimizer': ...}, or to safefit.train_steps."
         )
+    if request.closure_kwargs is not None and not (request.closure is None or callable(request.closure)):
+        raise TypeError(f"closure must be a function that returns the loss and its gradients, not {request.closure!r}.")
     if request.closure is not None and request.data_loader is not None and any(p.is_variational for p in view.parts):
         errors = sys.modules.get("botorch.exceptions.errors")
         raise (errors.UnsupportedError if errors else ValueError)(
