@@ -1,7 +1,5 @@
 """Three fits on real data, written as a user would write them."""
 
-from typing import Any
-
 import torch
 from botorch.models import SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.transforms import Normalize
@@ -32,18 +30,20 @@ def run_demo() -> None:
     print("\nKept memory includes the code and thread pools that a library loads on first use.")
 
 
-def _exact_gp(device: str) -> tuple[str, str, str, Any]:
-    X, X_test, y, y_test = map(torch.tensor, _split(*datasets.load_diabetes(return_X_y=True)))
+def _exact_gp(device: str) -> tuple[str, str, str, object]:
+    X, X_test, y, y_test = map(torch.tensor, train_test_split(*datasets.load_diabetes(return_X_y=True), random_state=0))
     model = SingleTaskGP(X.to(device), y[:, None].to(device), input_transform=Normalize(X.size(1)))
     fitted = safefit.fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model)).model
     score = r2_score(y_test.numpy(), fitted.posterior(X_test).mean.detach().numpy())
     return "exact GP", f"diabetes, {len(X):,} rows", f"R² {score:.3f}", fitted
 
 
-def _variational_gp(device: str) -> tuple[str, str, str, Any]:
-    """Tells malignant tumours from benign ones, in minibatches."""
+def _variational_gp(device: str) -> tuple[str, str, str, object]:
+    """Tell malignant tumours from benign ones, in minibatches."""
     inputs, labels = datasets.load_breast_cancer(return_X_y=True)
-    X, X_test, y, y_test = map(torch.tensor, _split(minmax_scale(inputs), labels.astype(float)))
+    X, X_test, y, y_test = map(
+        torch.tensor, train_test_split(minmax_scale(inputs), labels.astype(float), random_state=0)
+    )
     model = SingleTaskVariationalGP(X.to(device), likelihood=BernoulliLikelihood(), inducing_points=X[:64].to(device))
     mll = VariationalELBO(model.likelihood, model.model, num_data=len(X))
     safefit.fit_gpytorch_mll(mll, data_loader=DataLoader(TensorDataset(X, y), batch_size=64, shuffle=True))
@@ -51,12 +51,8 @@ def _variational_gp(device: str) -> tuple[str, str, str, Any]:
     return "variational GP", f"breast cancer, {len(X):,} rows", f"accuracy {score:.3f}", model
 
 
-def _classifier(device: str) -> tuple[str, str, str, Any]:
-    X, X_test, y, y_test = _split(*datasets.load_digits(return_X_y=True))
+def _classifier(device: str) -> tuple[str, str, str, object]:
+    X, X_test, y, y_test = train_test_split(*datasets.load_digits(return_X_y=True), random_state=0)
     model = safefit.XGBClassifier(device=device).fit(X, y)
     score = accuracy_score(y_test, model.predict(X_test))
     return "XGBClassifier", f"digits, {len(X):,} rows", f"accuracy {score:.3f}", model
-
-
-def _split(X: Any, y: Any) -> list[Any]:
-    return train_test_split(X, y, random_state=0)

@@ -30,6 +30,7 @@ _SIGNS = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error means that an allocation failed, so that a leaner attempt may succeed."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return not isinstance(error, MemoryBudgetError)
     return isinstance(error, RuntimeError | ValueError) and any(sign in str(error) for sign in _SIGNS)
@@ -52,7 +53,7 @@ def with_backoff(attempt: Callable[[], T], shrink: Callable[[], None], pool: Poo
 
 @contextlib.contextmanager
 def as_budget_error(pool: Pool) -> Iterator[None]:
-    """For memory that runs out where nothing can be made leaner, such as in an optimiser's own step."""
+    """Raise MemoryBudgetError if memory runs out where nothing can be made leaner, as in an optimiser's step."""
     start = pool.used()
     try:
         yield
@@ -74,7 +75,7 @@ class Chunks:
             raise MemoryBudgetError(row_bytes, run.budget or 0, "One row does not fit. Raise memory_limit.")
 
     def map(self, count: int, work: Callable[[int, int], T]) -> Iterator[tuple[int, T]]:
-        """The first row of each chunk, and `work(start, stop)`."""
+        """Yield the first row of each chunk, and `work(start, stop)`."""
         start, self._size = 0, min(self._size, count)
         self._run.count_rows(count)
 

@@ -10,12 +10,18 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class MemoryBudgetError(MemoryError):
-    """No way of doing the work fits in the memory allowed.
+    """Raised when no way of doing the work fits in the memory allowed. It is a MemoryError.
 
     Attributes:
         needed: Bytes that the leanest way would take.
         allowed: Bytes that it may take.
         remedy: What to change.
+
+    Example:
+        try:
+            safefit.fit_gpytorch_mll(mll, memory_limit="64M")
+        except safefit.MemoryBudgetError as error:
+            print(error.needed, error.remedy)
     """
 
     __module__ = "safefit"
@@ -35,7 +41,13 @@ class MemoryBudgetError(MemoryError):
 
 
 class FallbackWarning(UserWarning):
-    """The result is no longer the computation that was asked for."""
+    """Warns that the result is no longer the computation that was asked for, such as an estimate for an exact loss.
+
+    Each is given once a call, and stands in the report's `fallbacks`.
+
+    Example:
+        warnings.simplefilter("error", safefit.FallbackWarning)  # Stop, rather than fall back.
+    """
 
     __module__ = "safefit"
 

@@ -38,21 +38,24 @@ class Rule:
     left_accelerator = False  # Whether it has moved anything off one, whose memory is then worth releasing.
 
     def replaces(self, item: object) -> bool:
-        """Whether `item` goes to `replace`, and is not looked into."""
+        """Tell whether `item` goes to `replace`, and is not looked into."""
         return False
 
-    def replace(self, item: Any) -> object:
+    def replace(self, item: object) -> object:
         return item
 
     def opens(self, item: object) -> bool:
-        """Whether to look into `item` although it has a `__deepcopy__` of its own."""
+        """Tell whether to look into `item` although it has a `__deepcopy__` of its own."""
         return False
 
-    def tidy(self, item: Any) -> None:
-        """Called before `item` is looked into. On a copy, its attributes are still the original's: only rebind them."""
+    def tidy(self, item: object) -> None:
+        """Change `item` before it is looked into.
+
+        On a copy, its attributes are still the original's: only rebind them.
+        """
 
     def finish(self) -> None:
-        """Called when the walk is over."""
+        """Do what has to wait until the walk is over."""
 
 
 def rewrite(root: T, rules: Sequence[Rule], *, copy: bool = False) -> T:
@@ -64,7 +67,7 @@ def rewrite(root: T, rules: Sequence[Rule], *, copy: bool = False) -> T:
 
 
 def is_importable(function: FunctionType) -> bool:
-    """Whether pickle can find the function by its name."""
+    """Tell whether pickle can find the function by its name."""
     found: object = sys.modules.get(function.__module__)
     for name in function.__qualname__.split("."):
         found = getattr(found, name, None)
@@ -72,12 +75,12 @@ def is_importable(function: FunctionType) -> bool:
 
 
 def captured_by(function: FunctionType) -> list[Any]:
-    """The values in the function's closure, with None for a variable that is unbound."""
+    """List the values in the function's closure, with None for a variable that is unbound."""
     return [None if cell == CellType() else cell.cell_contents for cell in function.__closure__ or ()]
 
 
-def with_captures(function: FunctionType, values: Sequence[Any]) -> FunctionType:
-    """The same function over other captured values. The original's cells are its author's own variables."""
+def with_captures(function: FunctionType, values: Sequence[object]) -> FunctionType:
+    """Make the same function over other captured values. The original's cells are its author's own variables."""
     cells = tuple(map(CellType, values))
     rebuilt = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
     rebuilt.__kwdefaults__ = function.__kwdefaults__
@@ -92,14 +95,14 @@ class _Walk:
         # The original is kept beside its result, so that its id cannot be reused during the walk.
         self._seen: dict[int, tuple[object, Any]] = {}
 
-    def visit(self, item: Any) -> Any:
+    def visit(self, item: object) -> Any:
         if type(item) in _SCALARS:
             return item
         if id(item) not in self._seen:
             self._seen[id(item)] = item, self._rewrite(item)
         return self._seen[id(item)][1]
 
-    def _rewrite(self, item: Any) -> Any:
+    def _rewrite(self, item: object) -> object:
         if not isinstance(item, dict | list | set | deque):
             for rule in self._rules:
                 if rule.replaces(item):
@@ -131,7 +134,7 @@ class _Walk:
             except AttributeError:  # The slot is unset.
                 continue
 
-    def _rewrite_items(self, target: Any) -> None:
+    def _rewrite_items(self, target: object) -> None:
         if isinstance(target, dict) and target:
             old = [part for pair in target.items() for part in pair]
             if (new := self._visit_all(old)) is not old:
@@ -145,12 +148,12 @@ class _Walk:
                 (target.update if isinstance(target, set) else target.extend)(new)
 
     def _visit_all(self, old: list[Any]) -> list[Any]:
-        """The rewritten items, or `old` itself if none has changed."""
+        """Return the rewritten items, or `old` itself if none has changed."""
         new = [self.visit(item) for item in old]
         return old if all(a is b for a, b in zip(old, new, strict=True)) else new
 
     def _rebuild(self, item: Any) -> Any:
-        """Objects that cannot be edited are made anew when one of their parts changes."""
+        """Make an object that cannot be edited anew, if one of its parts changes."""
         if isinstance(item, FunctionType):
             return self._rebuild_function(item)
         if isinstance(item, MethodType):
@@ -163,10 +166,8 @@ class _Walk:
             parts = [item.func, item.args, item.keywords]
             new = self._visit_all(parts)
             return item if new is parts else functools.partial(new[0], *new[1], **new[2])
-        parts = list(item)
-        if (new := self._visit_all(parts)) is parts:
-            return item
-        return getattr(item, "_make", type(item))(new)
+        new = self._visit_all(parts := list(item))
+        return item if new is parts else getattr(item, "_make", type(item))(new)
 
     def _rebuild_function(self, function: FunctionType) -> FunctionType:
         if not (function.__closure__ or function.__defaults__) or is_importable(function):
@@ -180,8 +181,8 @@ class _Walk:
         return rebuilt
 
 
-def _shallow_copy(item: Any) -> Any:
-    """A new object with the same attributes, or `item` itself for a lock, a file and the like."""
+def _shallow_copy(item: T) -> T:
+    """Make a new object with the same attributes, or return `item` itself for a lock, a file and the like."""
     try:
         twin = copying.copy(item)
     except Exception:  # Some classes refuse the pickle protocol, torch's parametrised modules among them.

@@ -27,7 +27,7 @@ class Run:
         tidy: Drops the references that the work left behind. Called first in the release.
         accelerators: Called in the release, for the accelerators other than `pool` that the work may have used.
         progress: The call's `progress` argument.
-        steady: As for `Meter`.
+        steady: Whether memory changes slowly, so that it may be sampled less often.
     """
 
     report: Report
@@ -82,7 +82,7 @@ class Run:
         return self.budget is None or self._meter.held() + size <= self.budget
 
     def ran_out(self, remedy: str) -> MemoryBudgetError:
-        """The error for when less was free than the plan was told. How much more would do is not known."""
+        """Make the error for when less was free than the plan was told. How much more would do is not known."""
         reached = self._meter.peak()
         return MemoryBudgetError(reached, reached, remedy)
 
@@ -150,5 +150,4 @@ def _outcome_of(error: BaseException) -> tuple[str, str]:
         return "stopped", "the loop was left early"
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "Ctrl-C"
-    first_line = str(error).partition("\n")[0]
-    return "failed", f"{type(error).__name__}: {first_line}"
+    return "failed", f"{type(error).__name__}: {error}".partition("\n")[0]

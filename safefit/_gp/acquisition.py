@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from botorch.acquisition import OneShotAcquisitionFunction, qKnowledgeGradient
+from botorch.acquisition import AcquisitionFunction, OneShotAcquisitionFunction, qKnowledgeGradient
 from botorch.optim import optimize
 from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
 from torch import Tensor
@@ -62,7 +62,19 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
     2. The models' caches are dropped and memory is released at the end, also after an error.
 
     Args:
+        args, kwargs: BoTorch's: `acq_function`, `bounds`, `q`, `num_restarts`, `raw_samples` and the rest.
         memory_limit: Extra working memory that the call may take on the device of `bounds`.
+
+    Returns:
+        The candidates and their acquisition values, as from BoTorch.
+
+    Raises:
+        MemoryBudgetError: If the function cannot be evaluated even at one point within the limit.
+
+    Example:
+        candidates, value = safefit.optimize_acqf(
+            qLogExpectedImprovement(model, y.max()), bounds, q=4, num_restarts=10, raw_samples=512, memory_limit="2G"
+        )
     """
     call = _UPSTREAM.bind(*args, **kwargs)
     given = call.arguments
@@ -74,8 +86,8 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
     pending = [(function, getattr(function, "X_pending", None)) for function in functions if given.get("sequential")]
 
     with Run(pool_of(device), limit, tidy=lambda: drop_caches(functions)) as run, chunked_solves(device.type != "cpu"):
-        garbage = _Garbage(functions, run)
-        limits = _Limits(given, dict(options), run, garbage)
+        garbage = _FantasyCollector(functions, run)
+        limits = _BatchLimits(given, dict(options), run, garbage)
 
         def attempt() -> tuple[Tensor, Tensor | None]:
             sized = dict(limits.sized_for(functions, tries_any=limit.given))
@@ -110,22 +122,24 @@ optimize_acqf.__signature__ = _UPSTREAM.replace(  # type: ignore[attr-defined]
 )
 
 
-def _knowledge_gradient_starts(inner_samples: int, *, options: dict[str, Any], **kwargs: Any) -> Any:
-    """Among the call's own options, `raw_inner_samples` would reach SciPy and switch its batched optimiser off."""
+def _knowledge_gradient_starts(inner_samples: int, *, options: dict[str, Any], **kwargs: Any) -> Tensor | None:
+    """Generate the knowledge gradient's starting points.
+
+    Among the call's own options, `raw_inner_samples` would reach SciPy and switch its batched optimiser off.
+    """
     return gen_one_shot_kg_initial_conditions(options=options | {"raw_inner_samples": inner_samples}, **kwargs)
 
 
-class _Garbage:
-    """Each call of a look-ahead function leaves a fantasy model behind in a reference cycle."""
+class _FantasyCollector:
+    """Collects the fantasy models that each call of a look-ahead function leaves behind in a reference cycle."""
 
-    def __init__(self, functions: list[Any], run: Run) -> None:
-        assert run.budget is not None
+    def __init__(self, functions: list[AcquisitionFunction], run: Run) -> None:
         self.always = False
         self._functions, self._pool = list(filter(_is_module, functions)), run.pool
-        self._allowed, self._floor = min(_GARBAGE_SHARE * run.budget, _MOST_GARBAGE), run.pool.used()
+        self._allowed, self._floor = min(_GARBAGE_SHARE * (run.budget or 0), _MOST_GARBAGE), run.pool.used()
 
-    def collect(self, *_: Any) -> None:
-        """Cheaply if that is enough, and only once there is more than its share of the budget."""
+    def collect(self, *_: object) -> None:
+        """Collect once there is more garbage than its share of the budget, and cheaply if that is enough."""
         if self.always or self._pool.used() > self._floor + self._allowed:
             collect_young(module for function in self._functions for module in function.modules())
             HOST.trim()
@@ -142,22 +156,22 @@ class _Garbage:
             yield
 
 
-class _Limits:
-    """The options that the user left open.
+class _BatchLimits:
+    """Sizes the batch limits that the user left out of `options`.
 
     Attributes:
         obstacle: Why they could not be sized, if so.
     """
 
-    def __init__(self, given: dict[str, Any], options: dict[str, Any], run: Run, garbage: _Garbage) -> None:
-        assert run.budget is not None
-        self._given, self._options, self._run, self._budget = given, options, run, run.budget
+    def __init__(self, given: dict[str, Any], options: dict[str, Any], run: Run, garbage: _FantasyCollector) -> None:
+        self._given, self._options, self._run, self._budget = given, options, run, run.budget or 0
         self._limits: dict[str, int] | None = None
         self._garbage = garbage
+        self._slack = HOST_SLACK if run.pool is HOST else 1
         self.obstacle: str | None = None
 
-    def sized_for(self, functions: list[Any], tries_any: bool) -> dict[str, int]:
-        """Measure at the first call. Unless `tries_any`, only Modules are tried."""
+    def sized_for(self, functions: list[AcquisitionFunction], tries_any: bool) -> dict[str, int]:
+        """Return the limits, which are measured at the first call. Unless `tries_any`, only Modules are tried."""
         if self._limits is None:
             if tries_any or all(map(_is_module, functions)):
                 self._limits = self._probe(functions)
@@ -165,7 +179,7 @@ class _Limits:
                 self._limits, self.obstacle = {}, "a function that is no Module is tried only with a memory_limit"
         return self._limits
 
-    def _probe(self, functions: list[Any]) -> dict[str, int]:
+    def _probe(self, functions: list[AcquisitionFunction]) -> dict[str, int]:
         try:
             # What the function says of points that BoTorch never chose is of no use to the caller.
             with preserved_random_state(self._given["bounds"].device), warnings.catch_warnings(action="ignore"):
@@ -178,14 +192,13 @@ class _Limits:
         return {name: min(limits.get(name, size) for limits in each) for name, size in each[0].items()}
 
     def _unsized(self) -> dict[str, int]:
-        """BoTorch's own values for the limits that are open."""
-        given = self._given
-        if "batch_limit" in self._options:  # BoTorch takes it for init_batch_limit too.
+        """Return BoTorch's own values for the limits that are open."""
+        given, options = self._given, self._options
+        if "batch_limit" in options:  # BoTorch takes it for init_batch_limit too.
             return {}
-        limits = {}
-        if not given.get("nonlinear_inequality_constraints"):  # With those, BoTorch takes one at a time.
-            limits["batch_limit"] = given["num_restarts"]
-        if "init_batch_limit" not in self._options and given.get("raw_samples"):
+        # With nonlinear constraints, BoTorch takes one restart at a time.
+        limits = {} if given.get("nonlinear_inequality_constraints") else {"batch_limit": given["num_restarts"]}
+        if "init_batch_limit" not in options and given.get("raw_samples"):
             limits["init_batch_limit"] = given["raw_samples"]
         return limits
 
@@ -208,7 +221,8 @@ class _Limits:
         one_shot = isinstance(twin, OneShotAcquisitionFunction)
         q = twin.get_augmented_q_batch_size(q) if one_shot else q
         if given.get("sequential") and q > 1 and not one_shot:
-            twin.set_X_pending(torch.cat([*_if_any(getattr(twin, "X_pending", None)), self._points(1, q - 1)[0]], -2))
+            pending = getattr(twin, "X_pending", None), self._points(1, q - 1)[0]
+            twin.set_X_pending(torch.cat([points for points in pending if points is not None], -2))
             q = 1
 
         def with_gradient(count: int) -> None:
@@ -218,7 +232,7 @@ class _Limits:
 
         score = torch.no_grad()(lambda count: twin(self._points(count, q)))
         start = self._run.pool.used()
-        first = self._held(peak_of(lambda: score(1)))  # This fills the caches.
+        first = int(self._slack * peak_of(lambda: score(1)))  # This fills the caches.
         room = int((1 - _GARBAGE_SHARE) * self._budget) - min(first, max(0, self._run.pool.used() - start))
         if first > self._budget:
             raise MemoryBudgetError(first, self._budget, "Raise memory_limit, or lower q or the number of samples.")
@@ -234,11 +248,14 @@ class _Limits:
         return limits
 
     def _most(self, work: Callable[[int], object], room: int, wanted: int, one: int | None = None) -> int:
-        """How many fit, if `one` bytes are enough for one. A second trial spreads what they share over several."""
+        """Count how many fit, if `one` bytes are enough for one.
+
+        A second trial spreads what they share over several.
+        """
 
         def trial(count: int) -> int:
             self._garbage.collect()
-            return max(1, self._held(peak_of(lambda: work(count))))
+            return max(1, int(self._slack * peak_of(lambda: work(count))))
 
         most = 0 if one is None else room // max(1, one)
         if most < 2:
@@ -248,11 +265,11 @@ class _Limits:
             most = room * count // trial(count)
         return max(1, min(wanted, most))
 
-    def _held(self, peak: int) -> int:
-        return int(peak * (HOST_SLACK if self._run.pool is HOST else 1))
-
     def _points(self, count: int, q: int) -> Tensor:
-        """The caller's own starting points if there are any, as those meet the constraints."""
+        """Make trial points.
+
+        They are the caller's own starting points if there are any, as those meet the constraints.
+        """
         starts = self._given.get("batch_initial_conditions")
         if starts is not None and starts.shape[1:-1] == (q,):
             return starts.detach()[[index % len(starts) for index in range(count)]]
@@ -264,9 +281,8 @@ class _Limits:
 
 
 def _is_module(function: object) -> bool:
-    """Whether it is a Module whose `__init__` has run. BoTorch asks no more of a function than that it be callable."""
+    """Tell whether it is a Module whose `__init__` has run.
+
+    BoTorch asks no more of a function than that it be callable.
+    """
     return "_forward_pre_hooks" in getattr(function, "__dict__", ())
-
-
-def _if_any(tensor: Tensor | None) -> list[Tensor]:
-    return [] if tensor is None else [tensor]

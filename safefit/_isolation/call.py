@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from safefit._api.frameworks import TABLE
 from safefit._core.errors import MemoryBudgetError
@@ -31,7 +31,7 @@ class ChildTraceback(Exception):
 
 @unpinning
 def isolated(
-    function: Callable[..., T], *args: Any, memory_limit: MemoryLimit = None, timeout: float | None = None
+    function: Callable[..., T], *args: object, memory_limit: MemoryLimit = None, timeout: float | None = None
 ) -> T:
     """Call `function(*args)` in a fresh process, so that no crash of it can harm this one.
 
@@ -39,6 +39,8 @@ def isolated(
     Its output and warnings are passed on, and its exceptions are raised here with their tracebacks.
 
     Args:
+        function: Any callable that cloudpickle can send.
+        args: Its arguments. A `numpy.memmap` is mapped again by the child, and not copied.
         memory_limit: The host memory that the function may add to the child's, in any form that a fit takes. Fits
             inside it plan to stay below that. With None, only their own limits apply.
         timeout: Seconds for the whole call, the child's start included.
@@ -50,6 +52,10 @@ def isolated(
         MemoryBudgetError: If the child passes `memory_limit`.
         TimeoutError: If it passes `timeout`.
         ChildProcessError: If it is killed, crashes or exits.
+        TypeError: If the function or an argument cannot be sent.
+
+    Example:
+        mll = safefit.isolated(safefit.fit_gpytorch_mll, mll, memory_limit="4G", timeout=600)
     """
     if not callable(function):
         raise TypeError(f"isolated takes a function and its arguments, and a {type(function).__name__} is not one.")

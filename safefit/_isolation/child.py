@@ -1,5 +1,6 @@
 """`isolated`: the child's side."""
 
+import contextlib
 import faulthandler
 import importlib
 import os
@@ -7,7 +8,6 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -19,10 +19,12 @@ from safefit._isolation.process import private_memory
 
 
 def main(name: str) -> None:
+    """Run the request in the folder `name`, and leave its outcome there."""
     if not sys.stdin.read():  # The parent writes to it once the guard is watching.
         return
     faulthandler.enable()
-    _volunteer_for_the_oom_killer()
+    with contextlib.suppress(OSError):  # The OOM killer picks the largest process, which may well be the notebook.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     folder = Path(name)
     classes: list[type] = []
     try:
@@ -43,8 +45,8 @@ def main(name: str) -> None:
     os._exit(0)  # A thread that the function left running must not hold up its result.
 
 
-def _call(request: messages.Request, folder: Path, classes: list[type]) -> Any:
-    def pass_on(message: Any, category: type[Warning], filename: str, line: int, *_: Any, **__: Any) -> None:
+def _call(request: messages.Request, folder: Path, classes: list[type]) -> object:
+    def pass_on(message: Warning, category: type[Warning], filename: str, line: int, *_: object, **__: object) -> None:
         files = {getattr(module, "__dict__", {}).get("__file__"): name for name, module in list(sys.modules.items())}
         issued = messages.Issued(messages.portable(message, classes), filename, line, files.get(filename))
         messages.write_warning(folder, issued, classes)
@@ -62,11 +64,3 @@ def _call(request: messages.Request, folder: Path, classes: list[type]) -> Any:
         return request.function(*request.args)
     finally:
         messages.write_baseline(folder, None)
-
-
-def _volunteer_for_the_oom_killer() -> None:
-    """The kernel picks the largest process, which may well be the notebook."""
-    try:
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    except OSError:
-        return

@@ -27,7 +27,10 @@ _TAIL_CHARACTERS = 2000
 
 
 class Child:
-    """A context manager. A second, tiny process kills the child if this one dies without leaving it."""
+    """The child process, as a context manager.
+
+    A second, tiny process kills it if this one dies without leaving the context.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -38,13 +41,19 @@ class Child:
         with contextlib.ExitStack() as stack:
             sinks = {name: stack.enter_context((self._folder / name).open("wb")) for name in ("stdout", "stderr")}
             self._outputs = [
-                (name, stack.enter_context((self._folder / name).open("rb")), _decoder()) for name in sinks
+                (
+                    name,
+                    stack.enter_context((self._folder / name).open("rb")),
+                    codecs.getincrementaldecoder("utf-8")("replace"),
+                )
+                for name in sinks
             ]
             stack.callback(self.relay_output)
-            self._process = _start("child", "main", [str(self._folder)], stdin=subprocess.PIPE, **sinks)
-            stack.enter_context(self._process)
+            self._process = stack.enter_context(
+                _start("child", "main", [str(self._folder)], stdin=subprocess.PIPE, **sinks)
+            )
             stack.callback(kill_with_descendants, self._process.pid)
-            arguments = [os.getpid(), self._process.pid, str(self._folder)]
+            arguments: list[int | str] = [os.getpid(), self._process.pid, str(self._folder)]
             watcher = stack.enter_context(_start("process", "guard", arguments, stdin=subprocess.DEVNULL))
             stack.callback(watcher.kill)
             self._status = psutil.Process(self._process.pid)
@@ -65,7 +74,7 @@ class Child:
         return self._process.poll() is None
 
     def memory_taken(self) -> int:
-        """By the function so far, in the child and in the processes that it has started."""
+        """Measure what the function has taken so far, in the child and in the processes that it has started."""
         try:
             own = private_memory(self._status)
             if time.monotonic() > self._descendants_read + _SLOW_POLL_SECONDS:
@@ -77,7 +86,7 @@ class Child:
         return 0 if baseline is None else own + self._descendants_bytes - baseline
 
     def relay_output(self) -> None:
-        """Through `sys.stdout` and `sys.stderr`, which in a notebook are not the process's own."""
+        """Pass new output on through `sys.stdout` and `sys.stderr`, which in a notebook are not the process's own."""
         for name, file, decoder in self._outputs:
             text, stream = decoder.decode(file.read()), getattr(sys, name)
             if name == "stderr":
@@ -100,7 +109,7 @@ class Child:
 
 
 def private_memory(process: psutil.Process) -> int:
-    """Without the pages of libraries and mapped files, which the kernel can drop."""
+    """Measure resident memory, without the pages of libraries and mapped files, which the kernel can drop."""
     try:
         status = Path(f"/proc/{process.pid}/status").read_text()
     except OSError:
@@ -109,7 +118,10 @@ def private_memory(process: psutil.Process) -> int:
 
 
 def guard(parent: int, child: int, folder: str) -> None:
-    """A thread in the child could not do this: native code may hold its interpreter for hours."""
+    """Wait for the parent to die, and then kill the child.
+
+    A thread in the child could not do this: native code may hold its interpreter for hours.
+    """
     with contextlib.suppress(psutil.Error):
         watched = psutil.Process(parent)
         while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
@@ -119,7 +131,10 @@ def guard(parent: int, child: int, folder: str) -> None:
 
 
 def kill_with_descendants(pid: int) -> None:
-    """The process group reaches those whose parent has died, and the tree reaches those that have left the group."""
+    """Kill a process and all that it has started.
+
+    The process group reaches those whose parent has died, and the tree reaches those that have left the group.
+    """
     family = []
     with contextlib.suppress(psutil.Error):
         family = [head := psutil.Process(pid), *head.children(recursive=True)]
@@ -131,11 +146,7 @@ def kill_with_descendants(pid: int) -> None:
             member.kill()
 
 
-def _start(module: str, function: str, arguments: list[Any], **streams: Any) -> subprocess.Popen[bytes]:
+def _start(module: str, function: str, arguments: list[int | str], **streams: Any) -> subprocess.Popen[bytes]:
     given = json.dumps([[str(entry) for entry in sys.path], arguments])
     command = [sys.executable, "-u", "-P", "-c", _BOOTSTRAP.format(module, function), given]
     return subprocess.Popen(command, start_new_session=True, env=os.environ | {"PYTHONIOENCODING": "utf-8"}, **streams)
-
-
-def _decoder() -> codecs.IncrementalDecoder:
-    return codecs.getincrementaldecoder("utf-8")("replace")

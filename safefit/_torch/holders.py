@@ -2,7 +2,6 @@
 
 import collections
 import gc
-from typing import Any
 
 import torch
 
@@ -11,12 +10,12 @@ _MOST_HOLDERS = 3
 
 
 def graph_clock() -> int:
-    """Autograd numbers the nodes that a thread makes, in order."""
+    """Read the number of the next autograd node. Each thread numbers its nodes in order."""
     return torch.autograd._get_sequence_nr()
 
 
 def graph_holders(since: int, until: int) -> tuple[str, ...]:
-    """In words, the containers that hold the most tensors whose graphs were made between two readings of the clock."""
+    """Describe the containers that hold the most tensors whose graphs were made between two readings of the clock."""
     everything = gc.get_objects()
     tensors = (item for item in everything if issubclass(type(item), torch.Tensor))
     made = {id(t) for t in tensors if t.grad_fn is not None and since <= t.grad_fn._sequence_nr() < until}
@@ -35,7 +34,7 @@ def graph_holders(since: int, until: int) -> tuple[str, ...]:
     return tuple(found) or (f"{len(made):,} tensor(s) with graphs, held by variables or attributes",)
 
 
-def _describe(container: Any) -> str:
+def _describe(container: object) -> str:
     namespaces = (referrer for referrer in gc.get_referrers(container) if type(referrer) is dict)
     names = (key for space in namespaces for key, value in space.items() if value is container and isinstance(key, str))
     name = next((name for name in names if name.isidentifier()), None)

@@ -51,7 +51,7 @@ class Borrow(TensorRule):
 
 
 class ToCpu(DropGradients):
-    """Also moves everything to the CPU."""
+    """Drops gradients, and moves everything to the CPU."""
 
     def __init__(self, copy: bool) -> None:
         self._copy = copy
@@ -82,7 +82,7 @@ class ToCpu(DropGradients):
 
 
 class Cast(DropGradients):
-    """Also converts every tensor of one dtype to another, in place."""
+    """Drops gradients, and converts every tensor of one dtype to another, in place."""
 
     def __init__(self, source: torch.dtype, target: torch.dtype) -> None:
         self._source, self._target = source, target
@@ -99,17 +99,19 @@ class Cast(DropGradients):
 
 
 def _standing_in_for(old: Tensor, values: Tensor, in_place: bool) -> Tensor:
-    """Other tensors are replaced and never edited, because training data is usually the caller's own tensor."""
+    """Give `values` the place of the `old` tensor, keeping a parameter's identity if `in_place`.
+
+    Other tensors are replaced and never edited, because training data is usually the caller's own tensor.
+    """
     if not isinstance(old, Parameter):
         return values.requires_grad_(old.requires_grad and old.is_leaf)
-    if in_place:
-        old.grad = None
-        if type(old) is Parameter and type(values) is Tensor:
-            old.data = values
-            return old
     new = Parameter(values, requires_grad=old.requires_grad)
     if not in_place:
         return new
+    old.grad = None
+    if type(old) is Parameter and type(values) is Tensor:
+        old.data = values
+        return old
     try:
         torch.utils.swap_tensors(old, new)  # The only way to keep the identity of a tensor subclass.
     except RuntimeError:  # A live graph or a weak reference holds the old one.

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class OptimizationStatus(int, enum.Enum):
-    """Equal, member for member, to BoTorch's enumeration."""
+    """How an optimiser ended. It equals BoTorch's enumeration, member for member."""
 
     RUNNING = 1
     SUCCESS = 2
@@ -30,5 +30,6 @@ class OptimizationResult:
 def make_result(
     step: int, fval: float, status: OptimizationStatus, runtime: float, message: str | None = None
 ) -> OptimizationResult:
+    """Make BoTorch's result if BoTorch is loaded, and else the stand-in."""
     home: Any = importlib.import_module("botorch.optim.core") if "botorch" in sys.modules else sys.modules[__name__]
     return home.OptimizationResult(step, fval, home.OptimizationStatus[status.name], runtime, message)

@@ -15,12 +15,13 @@ _LEFT_OUT: Any = object()
 
 
 def snapshot(module: Module, copy: bool = True) -> dict[str, Tensor]:
-    """Parameters and buffers, on the CPU. `state_dict` would run hooks, and BoTorch's transform the data anew."""
+    """Copy parameters and buffers to the CPU. `state_dict` would run hooks, and BoTorch's transform the data anew."""
     return {name: tensor.detach().to("cpu", copy=copy) for name, tensor in _tensors_of(module).items()}
 
 
 @torch.no_grad()
 def restore(module: Module, saved: dict[str, Tensor]) -> None:
+    """Write a snapshot back into a module."""
     own, parts = _tensors_of(module), dict(module.named_modules())
     device = next((tensor.device for tensor in own.values()), "cpu")
     for name, values in saved.items():
@@ -37,8 +38,8 @@ def restore(module: Module, saved: dict[str, Tensor]) -> None:
             vars(parts[path]).pop(last, None)
 
 
-def plain(item: Any) -> Any:
-    """`item` with its tensors on the CPU, less the entries of any dict that hold other objects than plain ones."""
+def plain(item: object) -> Any:
+    """Move the tensors in `item` to the CPU, and leave out the entries of any dict that are not plain values."""
     if isinstance(item, Tensor):
         return item.detach().cpu()
     if isinstance(item, np.generic):
@@ -46,14 +47,17 @@ def plain(item: Any) -> Any:
     if type(item) is dict:
         pairs = ((key, plain(value)) for key, value in item.items() if type(key) in (str, int))
         return {key: value for key, value in pairs if value is not _LEFT_OUT}
-    if type(item) in (list, tuple):
+    if isinstance(item, list | tuple) and type(item) in (list, tuple):
         parts = [plain(part) for part in item]
         return _LEFT_OUT if any(part is _LEFT_OUT for part in parts) else type(item)(parts)
     return item if type(item) in (type(None), bool, int, float, str) else _LEFT_OUT
 
 
 class OptimizerState:
-    """Settings such as `lr` go on as they were saved, unless the user now starts with others than then."""
+    """Saves and restores a torch optimiser.
+
+    Settings such as `lr` go on as they were saved, unless the user now starts with others than then.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -80,7 +84,7 @@ class OptimizerState:
 
 
 def random_state(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
-    """Of the global generators of torch, NumPy and Python, and of `generators`."""
+    """Read the state of the global generators of torch, NumPy and Python, and of `generators`."""
     backend: Any = getattr(torch, device.type, None)
     state = {"torch": torch.get_rng_state(), "generators": [generator.get_state() for generator in generators]}
     if device.type != "cpu" and hasattr(backend, "get_rng_state"):

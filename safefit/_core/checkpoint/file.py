@@ -27,10 +27,13 @@ class Saved(NamedTuple):
 
 
 class Checkpoint:
-    """Raises OSError if the path cannot be written.
+    """One checkpoint file, which is replaced atomically.
 
     Args:
         kind: The call that it belongs to.
+
+    Raises:
+        OSError: If the path cannot be written.
     """
 
     def __init__(self, path: CheckpointPath, kind: str, identity: Identity) -> None:
@@ -43,7 +46,7 @@ class Checkpoint:
         self._known = self._stamp()
 
     def load(self) -> Saved | None:
-        """None if there is no file yet. Raises ValueError for one that this fit cannot go on from."""
+        """Read the file, or return None if there is none. Raises ValueError for one that this fit cannot go on from."""
         if self._known is None:
             return None
         with self.path.open("rb") as file:
@@ -67,7 +70,7 @@ class Checkpoint:
         )
 
     def save(self, progress: dict[str, Any], write_payload: Callable[[IO[bytes]], object]) -> None:
-        """A failure only warns, because the fit in memory is worth more than its copy."""
+        """Write the file. A failure only warns, because the fit in memory is worth more than its copy."""
         manifest = {"format": _FORMAT, "version": _VERSION, "kind": self._kind, **self.identity, "progress": progress}
         partial = self._partial_path()
         try:
@@ -112,14 +115,11 @@ class Checkpoint:
                 raise OSError(errno.EISDIR if self.path.is_dir() else errno.EINVAL, "it is not a regular file")
             if self.path.exists() and not os.access(self.path, os.W_OK):
                 raise OSError(errno.EACCES, "it is read-only")
-            probe = self._partial_path()
             try:
-                probe.write_bytes(b"?")
-            finally:  # On a full disk the file is created, and only the write fails.
-                probe.unlink(missing_ok=True)
-            # A fit leaves one of these behind when it is killed during a write.
-            for partial in self.path.parent.glob(f".{glob.escape(self.path.name)}.{'?' * 2 * _TAG_BYTES}.partial"):
-                partial.unlink(missing_ok=True)
+                self._partial_path().write_bytes(b"?")  # On a full disk the file is created, and only the write fails.
+            finally:  # This takes the trial file away, and those of fits that were killed during a write.
+                for partial in self.path.parent.glob(f".{glob.escape(self.path.name)}.{'?' * 2 * _TAG_BYTES}.partial"):
+                    partial.unlink(missing_ok=True)
         except OSError as error:
             raise OSError(
                 error.errno,
@@ -139,7 +139,7 @@ class Checkpoint:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Makes the rename survive a power cut. Windows and some network file systems have no such call."""
+    """Make the rename survive a power cut. Windows and some network file systems have no such call."""
     with contextlib.suppress(OSError):
         handle = os.open(folder, os.O_RDONLY)
         try:

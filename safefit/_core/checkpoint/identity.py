@@ -14,7 +14,10 @@ Identity = dict[str, dict[str, Any]]
 
 
 def difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:
-    """The first one, in words. A label that only one side has is passed over, so that later versions may add some."""
+    """Describe the first difference.
+
+    A label that only one side has is passed over, so that later versions may add some.
+    """
     for label, ours in first.items():
         theirs = second.get(label, ours)
         if isinstance(ours, dict) and isinstance(theirs, dict) and "near" in ours and "near" in theirs:
@@ -27,8 +30,8 @@ def difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:
     return None
 
 
-def described(value: Any) -> Any:
-    """A setting as a JSON value. A function or any other object counts by its name."""
+def described(value: object) -> Any:
+    """Turn a setting into a JSON value. A function or any other object counts by its name."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, functools.partial):
@@ -42,7 +45,7 @@ def described(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _where_they_part(ours: Any, theirs: Any) -> str:
+def _where_they_part(ours: object, theirs: object) -> str:
     if isinstance(ours, list) and isinstance(theirs, list) and all(isinstance(item, str) for item in ours + theirs):
         ours, theirs = next(pair for pair in zip([*ours, None], [*theirs, None], strict=False) if pair[0] != pair[1])
     brief = reprlib.Repr()

@@ -10,7 +10,7 @@ _WORK_PER_SAVE = 100
 
 
 class SaveInterval:
-    """Every `every` steps; or else by time, so that saving takes about a hundredth of it."""
+    """Says when to save: every `every` steps, or else by time, so that saving takes about a hundredth of it."""
 
     def __init__(self, checkpoint: object, every: int | None) -> None:
         if every is not None and checkpoint is None:

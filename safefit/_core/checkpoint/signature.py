@@ -136,7 +136,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_installed(namespace: Mapping[str, object]) -> bool:
-    """Whether these are the globals of a library's module, and not of the user's program."""
+    """Tell whether these are the globals of a library's module, and not of the user's program."""
     package = str(namespace.get("__name__")).partition(".")[0]
     file = str(namespace.get("__file__"))
     is_library = package == "safefit" or package in sys.stdlib_module_names

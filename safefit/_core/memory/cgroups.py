@@ -3,34 +3,28 @@
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 _UNLIMITED = 2**60  # Version 1 spells "no limit" as a number just under 2**63.
 
 
-class _Files(NamedTuple):
-    limit: Path
-    usage: Path
-    reclaimable_key: str
-
-
 def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
-    """Bytes left under each limit on this process's control group and on its ancestors."""
-    for files in _limited_groups(root):
+    """Yield the bytes left under each limit on this process's control group and on its ancestors."""
+    for folder, (limit_file, usage_file, reclaimable) in _limited_groups(root):
         try:
-            limit = int(files.limit.read_text())
+            limit = int((folder / limit_file).read_text())
             if limit >= _UNLIMITED:
                 continue
-            usage = int(files.usage.read_text())
-            statistics = dict(map(str.split, files.usage.with_name("memory.stat").read_text().splitlines()))
+            usage = int((folder / usage_file).read_text())
+            statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
         except (OSError, ValueError):  # Version 2 spells "no limit" as "max".
             continue
         # Usage includes cached files, which the kernel drops before it kills anything.
-        yield limit - usage + int(statistics.get(files.reclaimable_key, 0))
+        yield limit - usage + int(statistics.get(reclaimable, 0))
 
 
 @functools.cache
-def _limited_groups(root: Path) -> list[_Files]:
+def _limited_groups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
+    """List the groups' folders, each with its names for the limit, the usage and the reclaimable part."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -47,7 +41,5 @@ def _limited_groups(root: Path) -> list[_Files]:
             continue
         # Inside a container the group's own folder is often mounted as the root, so every ancestor is tried.
         path = Path(group.lstrip("/"))
-        for folder in (mount / part for part in (path, *path.parents)):
-            if (folder / names[0]).exists():
-                found.append(_Files(folder / names[0], folder / names[1], names[2]))
+        found += [(mount / part, names) for part in (path, *path.parents) if (mount / part / names[0]).exists()]
     return found

@@ -21,6 +21,8 @@ HOST_MARGIN = 3 * MIB
 
 
 class Host:
+    """The Pool of the host's memory."""
+
     name = "cpu"
     ceiling: int | None = None  # The resident size at which `isolated` stops this process.
 
@@ -39,19 +41,21 @@ class Host:
         return max(0, min(self.headrooms().values()))
 
     def headrooms(self) -> dict[str, int]:
-        """What is left under each limit in force, by its source."""
+        """List what is left under each limit in force, by its source."""
         found = {"system memory": psutil.virtual_memory().available}
         if by_group := list(cgroup_headroom()):
             found["the cgroup's limit"] = min(by_group)
-        if (limit := _address_space_limit()) is not None:
-            found["RLIMIT_AS"] = limit - _process(os.getpid()).memory_info().vms
+        process = _process(os.getpid())
+        # psutil has the limit only on the systems that enforce it.
+        if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            found["RLIMIT_AS"] = limit - process.memory_info().vms
         if self.ceiling is not None:
             found["the limit of safefit.isolated"] = self.ceiling - self.used()
         return found
 
     def trim(self) -> None:
         if (malloc_trim := _malloc_trim()) is not None:
-            malloc_trim(0)
+            malloc_trim(ctypes.c_size_t(0))
 
     def is_healthy(self) -> bool:
         return True
@@ -60,24 +64,15 @@ class Host:
 HOST = Host()
 
 
-def _address_space_limit() -> int | None:
-    try:
-        import resource
-    except ImportError:
-        return None
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return None if limit == resource.RLIM_INFINITY else limit
-
-
 @functools.lru_cache(maxsize=1)  # Keyed by pid, so that a forked child does not read its parent's figures.
 def _process(pid: int) -> psutil.Process:
     return psutil.Process(pid)
 
 
 @functools.cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    """glibc keeps freed memory in the process until it is asked for it. Other C libraries have no such call."""
-    function = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-    if function is not None:
-        function.argtypes = [ctypes.c_size_t]
-    return function
+def _malloc_trim() -> Callable[[ctypes.c_size_t], int] | None:
+    """Find glibc's call that hands freed memory back, which it keeps until it is asked.
+
+    Other C libraries have no such call.
+    """
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None

@@ -39,7 +39,7 @@ class Meter:
         return time.perf_counter() - self._started
 
     def held(self) -> int:
-        """Bytes held now, above the start."""
+        """Measure the bytes held now, above the start."""
         used = self.pool.used()
         self._highest = max(self._highest, used)
         return used - self.start

@@ -4,19 +4,21 @@ from typing import Protocol
 
 
 class Pool(Protocol):
+    """The memory of one device."""
+
     name: str
 
     def used(self) -> int:
-        """Bytes that this process holds now."""
+        """Measure the bytes that this process holds now."""
 
     def high_water(self) -> int:
-        """The most that this process has ever held, or 0 where that is not recorded."""
+        """Return the most that this process has ever held, or 0 where that is not recorded."""
 
     def free(self) -> int:
-        """Bytes that this process could still take."""
+        """Measure the bytes that this process could still take."""
 
     def trim(self) -> None:
         """Hand memory that is cached but unused back to the system."""
 
     def is_healthy(self) -> bool:
-        """Whether work can go on after an error."""
+        """Tell whether work can go on after an error."""

@@ -1,5 +1,6 @@
 """Giving memory back, in the order that works: the collector first, then the caches that it has filled."""
 
+import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterable
@@ -18,13 +19,17 @@ _lowest_since_collection: int | None = None
 
 
 def reclaim_everything(accelerators: Iterable[Pool] = ()) -> None:
+    """Collect all garbage, and then trim the caches of the accelerators and of the host."""
     global _lowest_since_collection
     gc.collect()
     if sum(break_cycles() for break_cycles in CYCLE_BREAKERS):
         gc.collect()
     for pool in accelerators:
         pool.trim()
-    _trim_cupy()
+    if (cupy := sys.modules.get("cupy")) is not None:
+        with contextlib.suppress(RuntimeError):  # With no working driver, it holds nothing.
+            cupy.get_default_memory_pool().free_all_blocks()
+            cupy.get_default_pinned_memory_pool().free_all_blocks()
     HOST.trim()
     _lowest_since_collection = HOST.used()
 
@@ -37,14 +42,3 @@ def reclaim_host(used_on_entry: int) -> None:
     _lowest_since_collection = min(used, used_on_entry, _lowest_since_collection or used)
     if used - _lowest_since_collection >= _WORTH_COLLECTING:
         reclaim_everything()
-
-
-def _trim_cupy() -> None:
-    cupy = sys.modules.get("cupy")
-    if cupy is None:
-        return
-    try:
-        cupy.get_default_memory_pool().free_all_blocks()
-        cupy.get_default_pinned_memory_pool().free_all_blocks()
-    except RuntimeError:  # CuPy is imported but has no working driver, so it holds nothing.
-        pass

@@ -1,4 +1,4 @@
-"""Workers of joblib, multiprocessing or Dask all see the same free memory, and must not each plan to take it."""
+"""Sharing free memory among workers of joblib, multiprocessing or Dask, which all see the same and want all of it."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from safefit._core.memory.host import HOST
 
 
 def fair_share(free: int, threads_share: bool = True) -> int:
-    """This thread's part of `free` bytes. What the other workers hold already counts toward their parts.
+    """Compute this thread's part of `free` bytes. What the other workers hold already counts toward their parts.
 
     Args:
         threads_share: False for work that has all the threads of a Dask worker to itself.
@@ -30,7 +30,7 @@ def fair_share(free: int, threads_share: bool = True) -> int:
 
 
 def _other_workers() -> list[int]:
-    """The resident memory of each."""
+    """Measure the resident memory of each of the other workers."""
     if multiprocessing.current_process().name == "MainProcess":
         return []
     sizes = []

@@ -28,11 +28,12 @@ class Limit:
     given: bool = True
 
     def resolve(self, free: int) -> int:
-        """The bytes allowed when `free` bytes are free. What is not there cannot be allowed."""
+        """Return the bytes allowed when `free` bytes are free. What is not there cannot be allowed."""
         return int(self.share * free) if self.size is None else min(self.size, free)
 
 
 def parse_limit(value: object) -> Limit:
+    """Read a `memory_limit`, or raise ValueError."""
     if value is None:
         return Limit(given=False)
     if isinstance(value, str):

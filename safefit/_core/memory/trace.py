@@ -9,7 +9,10 @@ _LARGEST = 3e38
 
 
 class Trace:
-    """Neighbouring points are merged ever further as more arrive. `merge` picks the value that stands for two."""
+    """A time series whose neighbouring points are merged ever further as more arrive.
+
+    `merge` picks the value that stands for two.
+    """
 
     def __init__(self, merge: Callable[[float, float], float]) -> None:
         self._merge = merge
@@ -29,7 +32,7 @@ class Trace:
         self._in_last = 1
 
     def packed(self) -> bytes:
-        """Every fitted model keeps its traces, so they are small. Values that are not finite are left out."""
+        """Pack the finite points into bytes. Every fitted model keeps its traces, so they are small."""
         return b"".join(_POINT.pack(*point) for point in self._points if abs(point[1]) < _LARGEST)
 
 

@@ -6,6 +6,8 @@ Rows = list[tuple[str, str]]
 
 
 class Tabular:
+    """Shows the `_rows` of a subclass as its repr, and as a table in a notebook."""
+
     def _rows(self) -> Rows:
         raise NotImplementedError
 

@@ -10,6 +10,7 @@ _MOST_EXPLAINED = 5
 
 
 def plot_report(report: dict[str, Any]) -> Any:
+    """Draw the loss and the memory of a report's `to_dict()`, and return the matplotlib Figure."""
     try:
         from matplotlib import pyplot
     except ImportError:

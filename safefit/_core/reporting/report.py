@@ -32,6 +32,10 @@ class Report(Tabular):
         holders: For a scope, what keeps the autograd graphs that were made inside it alive.
         resumed_at: The step at which it went on from a checkpoint. `steps` includes those before.
         fallback_seconds: When each of `fallbacks` came.
+
+    Example:
+        with open("fit.json", "w") as file:
+            json.dump(safefit.report(model).to_dict(), file)
     """
 
     strategy: str
@@ -57,7 +61,10 @@ class Report(Tabular):
         return self.peak_bytes - self.kept_bytes
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, ready for JSON. `loss_history` and `memory_history` hold up to 256 pairs [seconds, value]."""
+        """Return plain values, ready for JSON.
+
+        `loss_history` and `memory_history` hold up to 256 pairs [seconds, value].
+        """
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in public.items()} | {
             "loss": self.loss if self.loss is None or math.isfinite(self.loss) else None,
@@ -67,7 +74,10 @@ class Report(Tabular):
         }
 
     def plot(self) -> Any:
-        """A matplotlib Figure of loss and memory over time, with the fallbacks marked. It needs the `plot` extra."""
+        """Draw loss and memory over time, with the fallbacks marked, and return the matplotlib Figure.
+
+        It needs the `plot` extra.
+        """
         return plot_report(self.to_dict())
 
     def _rows(self) -> Rows:
@@ -79,7 +89,8 @@ class Report(Tabular):
             )
         if self.loss is not None:
             rows.append(("loss", f"{self.loss:.6g}"))
-        rows += [
+        return [
+            *rows,
             ("time", f"{self.seconds:.2f} s"),
             ("peak", f"{format_bytes(self.peak_bytes)}{allowed}, on {self.device}"),
             ("released", format_bytes(self.released_bytes)),
@@ -87,27 +98,34 @@ class Report(Tabular):
             *(("fallback", text) for text in self.fallbacks),
             *(("held", text) for text in self.holders),
         ]
-        return rows
 
 
 Report.__module__ = "safefit"
 
 
 def attach(made: Report, *models: object) -> None:
+    """Leave a report on the models, for `report` to find."""
     for model in models:
         vars(model)[_ATTRIBUTE] = dict(vars(made))
 
 
 def report(model: object) -> Report:
-    """What the last safefit fit of `model` did: strategy, steps, memory, fallbacks and why it stopped.
+    """Tell what the last safefit fit of `model` did: strategy, steps, memory, fallbacks and why it stopped.
 
     Args:
         model: A GP, its MLL, an XGBoost estimator, or a Pipeline or fitted search that ends in one.
 
+    Returns:
+        A `Report`, which prints as a table.
+
     Raises:
         ValueError: If safefit has not fitted it.
+
+    Example:
+        safefit.fit_gpytorch_mll(mll)
+        print(safefit.report(mll).peak_bytes)
     """
-    current: Any = model
+    current = model
     while hasattr(current, "__dict__"):
         if _ATTRIBUTE in vars(current):
             return Report(**vars(current)[_ATTRIBUTE])
@@ -118,7 +136,7 @@ def report(model: object) -> Report:
     )
 
 
-def _wrapped_by(wrapper: Any) -> object:
+def _wrapped_by(wrapper: object) -> object:
     if isinstance(steps := vars(wrapper).get("steps"), list | tuple) and steps:
         return steps[-1][1]
     return getattr(wrapper, "best_estimator_", getattr(wrapper, "model", None))

@@ -1,5 +1,6 @@
 """Turning a loader, as people write them, into checked batches on the model's device."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,16 +13,18 @@ from gpytorch import settings
 from gpytorch.likelihoods import GaussianLikelihoodWithMissingObs
 from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
+from torch.nn import Module
 
 from safefit._core.backoff import is_out_of_memory
 from safefit._gp.loaders.labels import require_labels, signed
 from safefit._gp.loaders.layout import NAMES, column_names, has_rows_first, takes_any_length, takes_tokens, widths_of
-from safefit._gp.loaders.reader import Reader
+from safefit._gp.loaders.reader import Reader, names_in
 from safefit._gp.loaders.transforms import Transforms
 from safefit._gp.upstream.models import device_of, dtype_of, stored_noise
 from safefit._tables.batches import ColumnOrder, swap_hint
 from safefit._tables.conversion import to_numpy
 from safefit._torch.distributed import Ranks
+from safefit._torch.state import random_state, restore_random_state
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,8 @@ class Batch:
     def rows(self) -> int:
         return self.inputs[0].size(-2 if self.inputs[0].dim() > 1 and not self.rows_first else 0)
 
-    def row_axis(self, item: Any) -> int | None:
-        """The axis of `item` that runs over the rows, if it has one."""
+    def row_axis(self, item: object) -> int | None:
+        """Find the axis of `item` that runs over the rows, if it has one."""
         axes = [axis for axis, size in enumerate(getattr(item, "shape", ())) if size == self.rows]
         inputs_axis = 0 if self.rows_first else self.inputs[0].dim() - 2
         return inputs_axis if inputs_axis in axes else next(reversed(axes), None)
@@ -54,6 +57,7 @@ class Batch:
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
+        """Concatenate batches along their rows."""
         first = max(batches, key=lambda batch: batch.rows)
         if len(batches) == 1:
             return first
@@ -65,6 +69,9 @@ class Batch:
                 raise
             shapes = {str([tuple(tensor.shape) for tensor in batch.tensors()]) for batch in batches}
             raise ValueError(f"The loader's batches must differ only in length, but are {sorted(shapes)}.") from None
+
+    def to(self, dtype: torch.dtype) -> "Batch":
+        return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def tensors(self) -> list[Tensor]:
         return [*self.inputs, self.targets, *self.arguments, *self.keywords.values()]
@@ -87,7 +94,12 @@ class Batches:
     """
 
     def __init__(
-        self, loader: Iterable[Any], mll: MarginalLogLikelihood, owner: Any, ranks: Ranks, resumable: bool = False
+        self,
+        loader: Iterable[object],
+        mll: MarginalLogLikelihood,
+        owner: Module | None,
+        ranks: Ranks,
+        resumable: bool = False,
     ) -> None:
         if isinstance(loader, torch.utils.data.Dataset) and not isinstance(loader, Iterable):
             raise TypeError("data_loader is a Dataset. Wrap it: DataLoader(dataset, batch_size=1024, shuffle=True).")
@@ -96,8 +108,8 @@ class Batches:
                 f"data_loader must yield (X, y) batches, and a {type(loader).__name__} does not. "
                 "Pass DataLoader(TensorDataset(X, y), batch_size=1024, shuffle=True)."
             )
-        self.loader = loader
-        self.reader = Reader(loader, resumable)
+        self.loader, self.is_one_shot = loader, isinstance(loader, Iterator)
+        self._reader = Reader(loader, resumable)
         self.epochs = self.rows_read = self.step_rows = 0
         self._mll, self._ranks = mll, ranks
         self._transforms = Transforms(owner)
@@ -118,10 +130,13 @@ class Batches:
         self._device, self._dtype = device_of(self._mll), dtype_of(self._mll)
 
     def for_next_step(self) -> Batch | None:
-        """None on a rank whose shard has ended before the others'. Starting it again would count its rows twice."""
+        """Read the next batch, going on to a new epoch if need be.
+
+        A rank whose shard has ended before the others' gets None: starting it again would count its rows twice.
+        """
         while True:
             if self._iterator is None:
-                self._iterator = self._checked(self.reader.epoch(), is_whole=True)
+                self._iterator = self._checked(self._reader.epoch())
             batch = next(self._iterator, None)
             self.step_rows = self._ranks.sum(0 if batch is None else batch.rows)
             if self.step_rows:
@@ -131,36 +146,50 @@ class Batches:
             self.epochs += 1
 
     def place(self) -> dict[str, Any]:
-        counts = {"epochs": self.epochs, "rows_read": self.rows_read}
-        return counts | {"reader": self.reader.place(), "columns": self._columns.names}
+        """Return what a checkpoint stores to find this place again."""
+        return {
+            "epochs": self.epochs,
+            "rows_read": self.rows_read,
+            "reader": self._reader.place(),
+            "columns": self._columns.names,
+        }
 
     def return_to(self, place: dict[str, Any]) -> tuple[bool, bool]:
-        """Returns whether the loader gave the same rows as before, and whether in the same order."""
-        rest, same_rows, same_order = self.reader.return_to(place["reader"])
-        self._iterator = None if rest is None else self._checked(rest, is_whole=False)
+        """Read up to a place, and tell whether the loader gave the same rows as before, and in the same order."""
+        rest, same_rows, same_order = self._reader.return_to(place["reader"])
+        self._iterator = None if rest is None else self._checked(rest, may_be_empty=True)
         self.epochs, self.rows_read = place["epochs"], place["rows_read"]
         self._is_begun = bool(place["reader"]["begun"])
         # Format 1 has no names, and its fits took the columns as they came.
-        self._columns.names |= place.get("columns") or self.reader.first_names
+        self._columns.names |= place.get("columns") or self._reader.first_names
         self._remember_names()
         return same_rows, same_order
-
-    def converted(self, batch: Batch) -> Batch:
-        """A batch from before the model's dtype changed, in the new one."""
-        return batch.map(lambda tensor: tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
 
     def close(self) -> None:
         """Let go of the iterator, which ends its worker processes."""
         self._iterator = None
 
     def epoch(self) -> Iterator[Batch]:
-        """One pass over this rank's shard, for fits that take no steps on single batches."""
+        """Make one pass over this rank's shard, for fits that take no steps on single batches."""
         self._iterator = None
-        yield from self._checked(self.reader.epoch(), is_whole=True)
+        yield from self._checked(self._reader.epoch())
         self.epochs += 1
 
-    def _checked(self, raw_batches: Iterator[tuple[int, Any]], is_whole: bool) -> Iterator[Batch]:
-        empty = is_whole
+    @contextlib.contextmanager
+    def peeking(self, on_record: bool) -> Iterator[Callable[[], Iterator[Batch]]]:
+        """Lend a function that reads an epoch. Later steps get the batches that they would have got anyway.
+
+        Args:
+            on_record: Whether checkpoints count this pass, as they must if steps follow: a loader may have state.
+        """
+        before = random_state(self._device, self._reader.generators)
+        try:
+            yield lambda: self._checked(self._reader.peek(on_record))
+        finally:
+            if not self.is_one_shot:  # Its batches are kept, and it would make them again from the same draws.
+                restore_random_state(before, self._device, self._reader.generators)
+
+    def _checked(self, raw_batches: Iterator[tuple[int, object]], may_be_empty: bool = False) -> Iterator[Batch]:
         for position, raw in raw_batches:
             try:
                 batch = self._prepare(raw, f"Batch {position} of data_loader (epoch {self.epochs})")
@@ -169,20 +198,19 @@ class Batches:
                     vars(self._mll.model).pop(NAMES, None)
                 raise
             if batch.targets.numel():
-                empty = False
+                may_be_empty = True
                 yield batch
-        if empty:
+        if not may_be_empty:
             raise ValueError(self._why_empty())
 
-    def _prepare(self, raw: Any, where: str) -> Batch:
+    def _prepare(self, raw: object, where: str) -> Batch:
         count = self._input_count
         if not isinstance(raw, Sequence) or isinstance(raw, str) or len(raw) <= count:
             found = f"has {len(raw)} element(s)" if isinstance(raw, list | tuple) else f"is a {type(raw).__name__}"
             raise TypeError(f"{where} {found}. Each batch must be a tuple or list of {count} input(s) and the targets.")
         if not self._is_begun:
-            self._agree_on_names()
-        names = ["inputs"] * count + ["targets"] + ["likelihood argument"] * len(raw)
-        tensors = [self._tensor(item, where, index, names[index]) for index, item in enumerate(raw)]
+            self._agree_on_names(raw)
+        tensors = [self._tensor(item, where, index) for index, item in enumerate(raw)]
         self._remember_names()
         inputs = [x.unsqueeze(-1) if x.dim() == 1 else x for x in tensors[:count]]
         if count == 1 and not self._takes_tokens:
@@ -208,10 +236,10 @@ class Batches:
             require_labels(targets, self._mll.likelihood, f"{where}: the targets")
         return Batch(tuple(inputs), targets, arguments, keywords, rows_first)
 
-    def _agree_on_names(self) -> None:
+    def _agree_on_names(self, raw: object) -> None:
         """Take the order of the columns from the first rank that has names. Their files may differ in it."""
         self._is_begun = True
-        for names in reversed(self._ranks.all_gather(self.reader.first_names | self._columns.names)):
+        for names in reversed(self._ranks.all_gather(names_in(raw) | self._columns.names)):
             self._columns.names |= names
 
     def _remember_names(self) -> None:
@@ -244,8 +272,10 @@ class Batches:
 
     def _require_noise(self, rows: int, keywords: dict[str, Tensor], where: str) -> None:
         if "noise" in keywords and keywords["noise"].numel() > 1 and rows not in keywords["noise"].shape:
-            shape = tuple(keywords["noise"].shape)
-            raise ValueError(f"{where} has {rows} rows, but its noise has shape {shape}. Give one noise for each row.")
+            raise ValueError(
+                f"{where} has {rows} rows, but its noise has shape {tuple(keywords['noise'].shape)}. Give one noise "
+                "for each row."
+            )
         stored = stored_noise(self._mll.likelihood)
         if stored is not None and "noise" not in keywords and stored.size(-1) != rows:
             raise ValueError(
@@ -253,7 +283,8 @@ class Batches:
                 "noise as a third tensor: TensorDataset(X, y, noise)."
             )
 
-    def _tensor(self, item: Any, where: str, index: int, name: str) -> Tensor:
+    def _tensor(self, item: object, where: str, index: int) -> Tensor:
+        name = (["inputs"] * self._input_count + ["targets"] + ["likelihood argument"] * index)[index]
         what = f"{where}: element {index} ({name})"
         tensor = as_tensor(item if isinstance(item, Tensor) else self._columns.table(item, index, what), what)
         if tensor.is_floating_point() or tensor.dtype == torch.bool:
@@ -263,16 +294,15 @@ class Batches:
         return signed(tensor.to(self._device))
 
     def _why_empty(self) -> str:
-        loader = self.loader
-        if isinstance(loader, Iterator) or self.epochs:
+        if self.is_one_shot or self.epochs:
             return (
                 "data_loader is exhausted: a generator or an iterator can be read only once, and a fit needs several "
                 "epochs. Pass a DataLoader, a list of batches, or an object whose __iter__ starts afresh."
             )
-        if getattr(loader, "drop_last", False):
+        if getattr(self.loader, "drop_last", False):
             return (
                 f"data_loader is empty: it has drop_last=True and fewer rows than batch_size="
-                f"{getattr(loader, 'batch_size', None)}. Lower batch_size, or pass drop_last=False."
+                f"{getattr(self.loader, 'batch_size', None)}. Lower batch_size, or pass drop_last=False."
             )
         return "data_loader is empty: it yields no batches. Check that its dataset has rows."
 
@@ -288,6 +318,7 @@ def nan_policy_is_set() -> bool:
 
 
 def require_finite(tensor: Tensor, what: str, may_be_missing: bool = False) -> None:
+    """Raise ValueError, calling the tensor `what`, if it holds infinities, or NaNs that may not be there."""
     if not tensor.is_floating_point() or bool(tensor.sum().isfinite()):
         return
     if count := int((tensor.isinf() if may_be_missing else ~tensor.isfinite()).sum()):
@@ -295,7 +326,7 @@ def require_finite(tensor: Tensor, what: str, may_be_missing: bool = False) -> N
 
 
 def _extra_names(mll: MarginalLogLikelihood) -> list[str] | None:
-    """The likelihood's names for a batch's further tensors, or None if the MLL takes them by position."""
+    """List the likelihood's names for a batch's further tensors, or None if the MLL takes them by position."""
     accepted = list(inspect.signature(mll.forward).parameters.values())[2:]
     if any(p.kind in (p.VAR_POSITIONAL, p.POSITIONAL_OR_KEYWORD) for p in accepted):
         return None

@@ -13,18 +13,16 @@ def require_labels(targets: Tensor, likelihood: likelihoods.Likelihood, what: st
     Raises:
         ValueError: If it does not. The message calls the targets `what`.
     """
+    y = signed(targets)
     if _is(likelihood, "BernoulliLikelihood"):
-        y = signed(targets)
         # GPyTorch reads labels as signs if any is -1. A 0 among those would count for neither class.
         valid, meant = (y == 1) | (y == torch.where((y == -1).any(), -1, 0)), "0 and 1"
     elif _is(likelihood, "SoftmaxLikelihood"):
-        y, classes = signed(targets), likelihood.num_classes
+        classes = likelihood.num_classes
         valid, meant = (y >= 0) & (y < classes) & (y % 1 == 0), f"the classes 0 to {classes - 1}"
     elif _is(likelihood, "BetaLikelihood"):
-        y = signed(targets)
         valid, meant = (y > 0) & (y < 1), "values strictly between 0 and 1"
     elif _is(likelihood, "PoissonLikelihood") or _is(likelihood, "NegativeBinomialLikelihood"):
-        y = signed(targets)
         valid, meant = (y >= 0) & (y % 1 == 0), "counts: 0, 1, 2 and so on"
     else:
         return
@@ -41,8 +39,8 @@ def signed(tensor: Tensor) -> Tensor:
 
 
 def _is(likelihood: likelihoods.Likelihood, name: str) -> bool:
-    """Whether it has that class's density. A subclass with its own may take soft labels, say."""
-    kind = getattr(likelihoods, name, None)  # Some are newer than GPyTorch 1.14.
-    if kind is None or not isinstance(likelihood, kind):
-        return False
-    return all(getattr(type(likelihood), each) is getattr(kind, each) for each in ("forward", "expected_log_prob"))
+    """Tell whether it has that class's density. A subclass with its own may take soft labels, say."""
+    kind = getattr(likelihoods, name, ())  # Some are newer than GPyTorch 1.14.
+    return isinstance(likelihood, kind) and all(
+        getattr(type(likelihood), each) is getattr(kind, each) for each in ("forward", "expected_log_prob")
+    )

@@ -1,6 +1,6 @@
 """The inputs that a model takes: their width, the names of their columns, and the axis of their rows."""
 
-from typing import Any
+from collections.abc import Iterable
 
 from gpytorch.models import GP, ApproximateGP
 from gpytorch.variational import AdditiveGridInterpolationVariationalStrategy
@@ -16,7 +16,7 @@ _FOR_SEQUENCES_AND_IMAGES = (*_EMBEDDINGS, nn.modules.conv._ConvNd, nn.RNNBase, 
 
 
 def column_names(model: nn.Module) -> list[str] | None:
-    """The names of the columns that the GPs in `model` were fitted on, if they were fitted from frames."""
+    """List the names of the columns that the GPs in `model` were fitted on, if they were fitted from frames."""
     found = {tuple(vars(module)[NAMES]) for module in model.modules() if NAMES in vars(module)}
     if len(found) > 1:
         raise ValueError(
@@ -26,13 +26,13 @@ def column_names(model: nn.Module) -> list[str] | None:
     return list(found.pop()) if found else None
 
 
-def widths_of(model: Any) -> list[int]:
-    """The numbers of columns that the model takes. It is empty if they cannot be known."""
+def widths_of(model: GP) -> list[int]:
+    """List the numbers of columns that the model takes, or none if they cannot be known."""
     if not _is_gp(model):
         return []
     if members := getattr(model, "models", None):
         return widths_of(members[0])
-    transforms: Any = getattr(getattr(model, "input_transform", None), "modules", list)()
+    transforms: Iterable[nn.Module] = getattr(getattr(model, "input_transform", None), "modules", list)()
     if any(not getattr(transform, "transform_on_train", True) for transform in transforms):
         return []  # It may add columns to test points only.
     if hasattr(model, "num_non_task_features"):
@@ -51,17 +51,17 @@ def widths_of(model: Any) -> list[int]:
 
 
 def takes_tokens(model: nn.Module) -> bool:
-    """Whether integer inputs have to stay integers, for an embedding that comes before the GP."""
+    """Tell whether integer inputs have to stay integers, for an embedding that comes before the GP."""
     return _has_network_first(model) and any(isinstance(module, _EMBEDDINGS) for module in model.modules())
 
 
 def takes_any_length(model: nn.Module) -> bool:
-    """Whether a network before the GP reads sequences or images, whose size may differ from batch to batch."""
+    """Tell whether a network before the GP reads sequences or images, whose size may differ from batch to batch."""
     return _has_network_first(model) and any(isinstance(each, _FOR_SEQUENCES_AND_IMAGES) for each in model.modules())
 
 
 def has_rows_first(model: nn.Module) -> bool:
-    """Whether inputs of three or more axes have their rows first, as for a network, or last but one, as for a GP."""
+    """Tell whether inputs of three or more axes have their rows first, as for a network, and not as for a GP."""
     return not _is_gp(model) or takes_any_length(model)
 
 

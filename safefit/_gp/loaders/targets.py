@@ -1,16 +1,16 @@
 """Targets in the shape that the likelihood expects. A wrong shape broadcasts, and the model learns a constant."""
 
-from typing import Any
-
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
+from gpytorch.models import ExactGP
 from torch import Tensor
 
 from safefit._gp.loaders.labels import signed
 from safefit._gp.upstream.private import GaussianLikelihoodBase, OneDimensionalLikelihood
 
 
-def aligned_targets(targets: Tensor, output: Any, likelihood: Likelihood) -> Tensor:
-    """`targets`, with a last dimension of size 1 dropped or added as the model's `output` requires."""
+def aligned_targets(targets: Tensor, output: MultivariateNormal, likelihood: Likelihood) -> Tensor:
+    """Drop or add a last dimension of size 1 as the model's `output` requires, or raise ValueError."""
     targets = signed(targets)
     rows, *tasks = output.event_shape
     elementwise = isinstance(likelihood, GaussianLikelihoodBase | OneDimensionalLikelihood)
@@ -38,7 +38,7 @@ def aligned_targets(targets: Tensor, output: Any, likelihood: Likelihood) -> Ten
     return targets
 
 
-def squeeze_stored_targets(model: Any) -> None:
+def squeeze_stored_targets(model: ExactGP) -> None:
     """Give an exact GP that was built on a column of targets the vector that it needs, to fit and to predict."""
     inputs, targets = model.train_inputs[0], model.train_targets
     single_output = not hasattr(model.likelihood, "num_tasks")

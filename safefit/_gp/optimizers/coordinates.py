@@ -6,10 +6,12 @@ proportion to the spread of the data.
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from gpytorch import Module as GPyTorchModule
+from gpytorch.constraints import Interval
 from gpytorch.means import ConstantMean, LinearMean, Mean
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.variational import UnwhitenedVariationalStrategy
@@ -55,10 +57,14 @@ class Coordinates:
         self.scales: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             module, own_name = owners.get(id(parameter), (None, name))
-            chart = _logarithmic_chart(parameter, module, own_name)
-            if chart is None:
-                spread = torch.as_tensor(target_spread)
-                self.rescale({name: _scale_of(mll, parameter.detach(), module, own_name, spread, inducing_scale)})
+            if (chart := _logarithmic_chart(parameter, module, own_name)) is None:
+                self.rescale(
+                    {
+                        name: _scale_of(
+                            mll, parameter.detach(), module, own_name, torch.as_tensor(target_spread), inducing_scale
+                        )
+                    }
+                )
             else:
                 self.charts[name] = chart
         self.free = {name: torch.empty_like(parameter, requires_grad=False) for name, parameter in parameters.items()}
@@ -69,9 +75,11 @@ class Coordinates:
         for name, scale in scales.items():
             like = self.parameters[name]
             self.scales[name] = torch.as_tensor(scale, dtype=like.dtype, device=like.device)
-            self.charts[name] = _linear(self.scales[name])
+            self.charts[name] = Chart(partial(torch.div, other=self.scales[name]), self.scales[name].mul)
 
     def free_bounds(self, bounds: Bounds) -> Bounds:
+        """Map bounds on the parameters to bounds on the free tensors."""
+
         def mapped(name: str, bound: Tensor | float | None) -> Tensor | None:
             like = self.parameters[name]
             return None if bound is None else self.charts[name].to_free(torch.as_tensor(bound).to(like))
@@ -102,7 +110,7 @@ class Coordinates:
             )
 
 
-def _logarithmic_chart(parameter: Tensor, module: Any, name: str) -> Chart | None:
+def _logarithmic_chart(parameter: Tensor, module: GPyTorchModule, name: str) -> Chart | None:
     constraint = module.constraint_for_parameter_name(name) if isinstance(module, GPyTorchModule) else None
     if constraint is not None and not constraint.enforced and bool((constraint.lower_bound > 0).all()):
         floor = constraint.lower_bound.to(parameter)
@@ -113,9 +121,14 @@ def _logarithmic_chart(parameter: Tensor, module: Any, name: str) -> Chart | Non
 
 
 def _scale_of(
-    mll: MarginalLogLikelihood, parameter: Tensor, module: Any, name: str, target_spread: Tensor, inducing_scale: float
+    mll: MarginalLogLikelihood,
+    parameter: Tensor,
+    module: GPyTorchModule,
+    name: str,
+    target_spread: Tensor,
+    inducing_scale: float,
 ) -> Tensor | float:
-    """How far a unit step moves a parameter that is not optimised as a logarithm."""
+    """Choose how far a unit step moves a parameter that is not optimised as a logarithm."""
     if not isinstance(module, GPyTorchModule):
         return _NETWORK_SCALE
     if isinstance(module, VariationalDistribution):
@@ -141,24 +154,20 @@ def _scale_of(
 
 
 def mixing_scale(coefficients: Tensor, latent_dim: int) -> Tensor:
-    """How far a unit step moves the coefficients of an LMC: in proportion to their task."""
+    """Choose how far a unit step moves the coefficients of an LMC: in proportion to their task."""
     size = coefficients.norm(dim=latent_dim, keepdim=True)
     return _MIXING_SCALE * torch.where(size > 0, size, 1.0)
 
 
 def _leverage(mll: MarginalLogLikelihood, coefficients: Tensor) -> Tensor | float:
-    """How much further a coefficient moves its task because it also multiplies the latent's mean."""
+    """Compute how much further a coefficient moves its task because it also multiplies the latent's mean."""
     for module in mll.modules():
         if isinstance(module, ConstantMean) and module.raw_constant.shape in ((), coefficients.shape[:-1]):
             return (1 + module.constant.detach().square()).sqrt().unsqueeze(-1)
     return 1.0
 
 
-def _linear(scale: Tensor) -> Chart:
-    return Chart(lambda raw: raw / scale, lambda free: free * scale)
-
-
-def _is_softplus(constraint: Any) -> bool:
+def _is_softplus(constraint: Interval) -> bool:
     at_zero = constraint.transform(torch.zeros_like(constraint.lower_bound)) - constraint.lower_bound
     return bool(constraint.upper_bound.isinf().all() and ((at_zero - math.log(2)).abs() < 1e-3).all())
 

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from safefit._torch.accelerator import widest_dtype
+
 _MAX_HALVINGS = 20
 
 
 @torch.no_grad()
 def natural_step(mean: Tensor, root: Tensor, rate: float, radius: float) -> None:
-    """Update q = N(mean, root rootᵀ) in place, from the gradients in `.grad`.
+    """Update q = N(mean, root rootᵀ) in place, from the gradients in `.grad` (Hensman et al. 2013).
 
     With G the gradient for the covariance S, the step is S⁻¹ ← S⁻¹ + 2·rate·G, and then mean ← mean − rate·S·g.
     It is worked in the basis of `root`, where it needs no inverse.
@@ -17,10 +19,10 @@ def natural_step(mean: Tensor, root: Tensor, rate: float, radius: float) -> None
         rate: The step size, for a loss in which the KL term has weight 1.
         radius: The furthest that the mean may move. The step is Newton's, and can overshoot as far.
     """
-    assert mean.grad is not None
-    assert root.grad is not None
+    if mean.grad is None or root.grad is None:
+        return
     # The curvature spans the number of rows over the noise, which is more than float32 resolves.
-    precise = torch.float32 if mean.device.type == "mps" else torch.float64
+    precise = widest_dtype(mean.device)
     lower = root.to(precise).tril()
     curvature = (lower.mT @ root.grad.to(precise).tril()).tril_()  # The lower triangle of 2·rootᵀ G root.
     curvature = curvature + curvature.tril(-1).mT

@@ -29,7 +29,7 @@ _STORED = {
 
 
 class Plateau:
-    """Compares the mean loss of one window of steps with that of the window before.
+    """A stopping rule that compares the mean loss of one window of steps with that of the window before.
 
     A window is a whole number of epochs, so that two windows cover the same rows and the choice of batches cancels.
     Where an epoch is too long for that, a window is long enough for it to average out.
@@ -52,6 +52,7 @@ class Plateau:
         self._previous = math.inf
 
     def __call__(self, loss: Tensor) -> bool:
+        """Record a step's loss, and tell whether to stop."""
         self._steps += 1
         epochs = self._steps if self._batches is None else self._batches.epochs
         epoch_ended, self._epochs = epochs != self._epochs, epochs
@@ -61,9 +62,8 @@ class Plateau:
             self._rows_before_window = rows
             self._judge_window(hurry=max(1.0, min(rows / _UNHURRIED_ROWS, self._steps / 200)) ** 2)
         self._window.append(loss.item())
-        if self._steps >= _MAX_STEPS:
+        if self._may_stop and self._steps >= _MAX_STEPS:
             self.verdict = self.verdict or f"the default limit of {_MAX_STEPS:,} steps was reached"
-        self.verdict = self.verdict if self._may_stop else ""
         return bool(self.verdict)
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,5 +84,5 @@ class Plateau:
             self._plateaus += 1
             if not (done := self._plateaus > _SLOWDOWNS):
                 self._slow_down()
-        if done:
+        if done and self._may_stop:
             self.verdict = "the loss stopped falling"

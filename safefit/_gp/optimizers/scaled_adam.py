@@ -1,5 +1,6 @@
 """The default optimiser for minibatches: natural gradients for q(u), and well-scaled Adam for the rest."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -65,22 +66,22 @@ class ScaledAdam(Optimizer):
             coefficients = self._task_means.coefficients
             name = next(name for name, parameter in parameters.items() if parameter is coefficients)
             self._coordinates.rescale({name: mixing_scale(coefficients.detach(), -2)})
-        free = list(self._coordinates.free.values())
-        self._adam = Adam(free, lr=_ADAM_RATE, betas=(0.9, 0.99)) if free else None
+        self._adam = Adam([{"params": list(self._coordinates.free.values())}], lr=_ADAM_RATE, betas=(0.9, 0.99))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
-            "adam": self._adam and self._adam.state_dict(),
+            "adam": self._adam.state_dict(),
             "scales": self._coordinates.scales,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.param_groups[0].update({key: value for key, value in saved["param_groups"][0].items() if key != "params"})
         self._coordinates.rescale(saved.get("scales", {}))
-        if self._adam is not None:
+        if saved["adam"]:  # Format 1 has None where there is only q(u) to fit.
             self._adam.load_state_dict(saved["adam"])
 
     def slow_down(self) -> None:
+        """Lower both step sizes."""
         self.param_groups[0]["lr"] *= _DECAY
 
     @torch.no_grad()
@@ -88,26 +89,20 @@ class ScaledAdam(Optimizer):
         lr = self.param_groups[0]["lr"]
         rate = _NATURAL_RATE * lr / _ADAM_RATE * self._loss_scale
         for mean, root, radius in self._gaussians:
-            if mean.grad is not None and root.grad is not None:
-                natural_step(mean, root, rate, radius)
+            natural_step(mean, root, rate, radius)
         for parameter in self._already_natural:
             if parameter.grad is not None:
                 parameter.sub_(parameter.grad, alpha=_UNGUARDED_SHARE * rate)
-        if self._adam is not None:
-            self._adam.param_groups[0]["lr"] = lr
-            self._coordinates.read_values()  # Bounds and callbacks may have moved them.
-            if self._task_means is not None:
-                self._task_means.correct_gradient()
-                before = self._task_means.copy()
+        self._adam.param_groups[0]["lr"] = lr
+        self._coordinates.read_values()  # Bounds and callbacks may have moved them.
+        with contextlib.nullcontext() if self._task_means is None else self._task_means.held():
             self._coordinates.read_gradients()
             self._adam.step()
             self._coordinates.write_values()
-            if self._task_means is not None:
-                self._task_means.make_up_for(before)
 
 
 def _prior_spread(mll: MarginalLogLikelihood) -> Tensor:
-    """The standard deviation of each latent function, which is the scale of its mean."""
+    """Compute the standard deviation of each latent function, which is the scale of its mean."""
     strategy = inducing_strategy(mll)
     variance = None if strategy is None else prior_variance(strategy)
     return torch.ones(()) if variance is None else variance.sqrt()

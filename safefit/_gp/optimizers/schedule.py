@@ -21,7 +21,7 @@ class Work:
     itemsize: int
 
     def evaluation(self, rows: int, inducing: int) -> float:
-        """In minibatch steps."""
+        """Estimate the cost of one evaluation of the bound, in minibatch steps."""
         m = self.inducing
         step = 1e7 + self.functions * (1024 * m * (m * self.itemsize / 56 + 40) + m**3 / 8)
         m = inducing
@@ -29,7 +29,7 @@ class Work:
 
 
 def stage_sizes(inducing: int, sample: int, total: int) -> list[int]:
-    """Ever more rows, up to the whole sample and then all the data."""
+    """List the rows of each stage: ever more, up to the whole sample and then all the data."""
     sizes, size = [], min(8192, max(2048, 12 * inducing))
     while 2 * size <= sample:
         sizes.append(size)

@@ -1,6 +1,7 @@
 """Steps on the coefficients of an LMC that leave the means of its tasks where they are."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 
 class TaskMeans(NamedTuple):
-    """The tasks have the means Cᵀm, for `coefficients` C and latent `means` m.
+    """The means Cᵀm of an LMC's tasks, for `coefficients` C and latent `means` m.
 
     Raw targets make m large, and then the least step on C throws the tasks' means far off. So C is moved as if Cᵀm
     were the other parameter. That takes as many latents as there are tasks.
@@ -20,18 +21,15 @@ class TaskMeans(NamedTuple):
     coefficients: Tensor
     means: Tensor
 
-    def correct_gradient(self) -> None:
-        """Make the gradient for C the one at fixed Cᵀm."""
-        if self.coefficients.grad is not None and self.means.grad is not None:
-            by_task = self._inverse() @ self.means.grad
-            self.coefficients.grad = self.coefficients.grad - torch.outer(self.means, by_task)
-
-    def make_up_for(self, before: "TaskMeans") -> None:
-        """Undo, through m, what the step on C since `before` did to the tasks' means."""
-        self.means.add_(before.means @ (before.coefficients - self.coefficients) @ self._inverse())
-
-    def copy(self) -> "TaskMeans":
-        return TaskMeans(self.coefficients.clone(), self.means.clone())
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Make the gradient for C the one at fixed Cᵀm, and then undo through m what a step on C does to Cᵀm."""
+        coefficients, means = self
+        if coefficients.grad is not None and means.grad is not None:
+            coefficients.grad = coefficients.grad - torch.outer(means, self._inverse() @ means.grad)
+        old_coefficients, old_means = coefficients.clone(), means.clone()
+        yield
+        means.add_(old_means @ (old_coefficients - coefficients) @ self._inverse())
 
     def _inverse(self) -> Tensor:
         size = self.coefficients.norm(dim=0).clamp_min(1e-30)
@@ -39,7 +37,7 @@ class TaskMeans(NamedTuple):
 
 
 def task_means_of(mll: MarginalLogLikelihood, trained: Collection[int]) -> TaskMeans | None:
-    """None unless the model is such an LMC, and the ids of both parameters are among the `trained`."""
+    """Return the TaskMeans if the model is such an LMC, and the ids of both parameters are among the `trained`."""
     strategy = getattr(mll.model, "variational_strategy", None)
     means = [module for module in mll.model.modules() if isinstance(module, ConstantMean)]
     if not isinstance(strategy, LMCVariationalStrategy) or len(means) != 1 or any(True for _ in means[0].constraints()):

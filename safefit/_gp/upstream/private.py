@@ -29,6 +29,7 @@ def own_priors(module: GPyTorchModule) -> list[Prior]:
 
 
 def has_added_loss(module: Module) -> bool:
+    """Tell whether added loss terms are registered on the module itself."""
     return bool(getattr(module, "_added_loss_terms", None))
 
 
@@ -58,10 +59,12 @@ def is_batched(model: Module) -> bool:
 
 
 def is_ensemble(model: Module) -> bool:
+    """Tell whether a BoTorch model's batch is an ensemble."""
     return getattr(model, "_is_ensemble", False)
 
 
 def is_linear(outcome_transform: Module) -> bool:
+    """Tell whether an outcome transform keeps a Gaussian posterior Gaussian."""
     return bool(outcome_transform._is_linear)
 
 

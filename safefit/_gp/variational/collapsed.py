@@ -1,4 +1,4 @@
-"""Titsias's collapsed bound: the ELBO at the best q(u), streamed over any number of rows.
+"""The collapsed bound of Titsias (2009): the ELBO at the best q(u), streamed over any number of rows.
 
 With L Lᵀ the inducing covariance, A = L⁻¹ K(u, f), Λ the noise precisions times the weight of a row and r the
 residuals, the best whitened q(u) has precision B = I + A Λ Aᵀ and mean B⁻¹ A Λ r. One pass over the rows finds it.
@@ -37,7 +37,7 @@ class Optimum(NamedTuple):
     Attributes:
         reversed_root: The Cholesky factor of B with its rows and columns in reverse order.
         loss: Minus the ELBO a row, without priors, summed over the latent functions.
-        slack: The part of `loss` that better inducing points could at most remove.
+        slack: The trace term, which is the part of `loss` that better inducing points could at most remove.
         weight: Of one row against the KL term.
     """
 
@@ -49,16 +49,17 @@ class Optimum(NamedTuple):
     rows: int
 
     def covariance_root(self) -> Tensor:
-        """The lower Cholesky factor of B⁻¹."""
+        """Compute the lower Cholesky factor of B⁻¹."""
         identity = torch.eye(self.mean.size(-1), dtype=self.mean.dtype, device=self.mean.device)
         return torch.linalg.solve_triangular(self.reversed_root.mT, identity, upper=True).flip(-1, -2)
 
 
 @torch.no_grad()
 def best_q(gp: SparseGP, factor: Tensor, points: Tensor, data: Data) -> Optimum:
+    """Find the optimal q(u) in one pass over the rows. `factor` is L, for the inducing `points`."""
     shape, count, jitter = gp.q.batch_shape, factor.size(-1), jitter_of(gp.strategy)
-    gram, pull = factor.new_zeros(*shape, count, count), factor.new_zeros(*shape, count, 1)
-    fit, prior_variance, rows = factor.new_zeros(()), factor.new_zeros(()), 0
+    gram, projection = factor.new_zeros(*shape, count, count), factor.new_zeros(*shape, count, 1)
+    data_fit, prior_variance, rows = factor.new_zeros(()), factor.new_zeros(()), 0
     for batch in data.chunks():
         part = gp.rows(points, batch)
         scales = part.noise.rsqrt()
@@ -66,12 +67,12 @@ def best_q(gp: SparseGP, factor: Tensor, points: Tensor, data: Data) -> Optimum:
         whitened = torch.linalg.solve_triangular(factor, part.cross, upper=False) * scales.unsqueeze(-2)
         for panel in spans(0, count, max(64, count // _PANELS)):
             gram[..., : panel.stop, panel] += whitened[..., : panel.stop, :] @ whitened[..., panel, :].mT
-        pull += whitened @ (part.residual * scales).unsqueeze(-1)
-        fit += ((part.residual.square() + jitter) / part.noise + (2 * math.pi * part.noise).log()).sum()
+        projection += whitened @ (part.residual * scales).unsqueeze(-1)
+        data_fit += ((part.residual.square() + jitter) / part.noise + (2 * math.pi * part.noise).log()).sum()
         prior_variance += ((part.variance - jitter) / part.noise).sum()
         rows += part.residual.size(-1)
         del part, whitened
-    data.ranks.all_reduce_(gram, pull, fit, prior_variance)
+    data.ranks.all_reduce_(gram, projection, data_fit, prior_variance)
     rows = data.ranks.sum(rows)
     weight = data.population / (gp.mll.beta * rows)
     slack = prior_variance - gram.diagonal(dim1=-1, dim2=-2).sum()
@@ -79,15 +80,15 @@ def best_q(gp: SparseGP, factor: Tensor, points: Tensor, data: Data) -> Optimum:
     gram = gram.flip(-1, -2)  # The upper triangle, which is the one that was filled, becomes the lower.
     root = psd_safe_cholesky(gram)
     del gram
-    half_solved = torch.linalg.solve_triangular(root, weight * pull.flip(-2), upper=False)
+    half_solved = torch.linalg.solve_triangular(root, weight * projection.flip(-2), upper=False)
     mean = torch.linalg.solve_triangular(root.mT, half_solved, upper=True).flip(-2).squeeze(-1)
     complexity = 2 * root.diagonal(dim1=-1, dim2=-2).log().sum() - half_solved.square().sum()
-    loss = (fit + slack + complexity / weight) / (2 * rows)
+    loss = (data_fit + slack + complexity / weight) / (2 * rows)
     return Optimum(mean, root, loss, float(slack) / (2 * rows), weight, rows)
 
 
 def backward_bound(gp: SparseGP, points: Callable[[], Tensor], data: Data) -> tuple[Tensor, float]:
-    """The loss as the MLL would give it at the best q(u), and its slack.
+    """Compute the loss as the MLL would give it at the best q(u), and its slack.
 
     Gradients are added to `.grad`, and are right as a mean over the ranks.
     """
@@ -97,26 +98,27 @@ def backward_bound(gp: SparseGP, points: Callable[[], Tensor], data: Data) -> tu
         best = best_q(gp, factor, points(), data)
         coefficients, shrinkage, covariance_gradient = _in_kernel_basis(best, factor)
     del factor
-    if covariance.requires_grad:
-        covariance.backward(covariance_gradient.sum_to_size(covariance.shape))
+    backward_where_needed([(covariance, covariance_gradient.sum_to_size(covariance.shape))])
     del covariance, covariance_gradient
     for batch in data.chunks():
         _backward_rows(gp.rows(points(), batch), coefficients, shrinkage, data.ranks.size / best.rows)
     prior = prior_loss(gp, data.population)
-    if prior.requires_grad:
-        prior.backward()
+    backward_where_needed([(prior, torch.ones_like(prior))])
     return best.loss + prior.detach(), best.slack
 
 
 def prior_loss(gp: SparseGP, population: float) -> Tensor:
-    """GPyTorch adds every prior to each model of a batch."""
+    """Compute the priors' part of the loss a row. GPyTorch adds every prior to each model of a batch."""
     terms = [prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in gp.mll.named_priors()]
     models = gp.q.batch_shape[: -1 if gp.multitask else None].numel()
     return -sum(terms, gp.q.variational_mean.new_zeros(())) * models / population
 
 
 def _in_kernel_basis(best: Optimum, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """With k = K(u, x), q(f(x)) has the mean kᵀ`coefficients` and the prior's variance less kᵀ`shrinkage` k."""
+    """Unwhiten q(u), and compute the gradient for the inducing covariance.
+
+    With k = K(u, x), q(f(x)) has the mean kᵀ`coefficients` and the prior's variance less kᵀ`shrinkage` k.
+    """
 
     def unwhitened(matrix: Tensor) -> Tensor:
         half = torch.linalg.solve_triangular(factor.mT, matrix, upper=True)
@@ -141,5 +143,4 @@ def _backward_rows(part: Rows, coefficients: Tensor, shrinkage: Tensor, scale: f
         shrunk.mul_((-scale / part.noise).unsqueeze(-2))
     squared_error = (part.residual - predicted).square() + part.variance - explained
     loss = (squared_error / part.noise + part.noise.log()).sum() * (scale / 2)
-    pairs = [(loss, torch.ones_like(loss)), (part.cross, shrunk.sum_to_size(part.cross.shape))]
-    backward_where_needed(pairs)
+    backward_where_needed([(loss, torch.ones_like(loss)), (part.cross, shrunk.sum_to_size(part.cross.shape))])

@@ -1,11 +1,12 @@
 """Telling the values that a library gave a model from those that its user chose, and replacing the former."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
+from gpytorch import Module
 from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
+from torch.distributions import Gamma, LogNormal
 
 from safefit._gp.upstream.private import own_priors
 
@@ -26,11 +27,12 @@ class Defaults:
     def trains(self, parameter: Tensor | None) -> bool:
         return id(parameter) in self._trained
 
-    def has(self, module: Any, name: str) -> bool:
+    def has(self, module: object, name: str) -> bool:
+        """Tell whether a parameter of `module` is trained, and still has its default value."""
         return id(getattr(module, name, None)) in self._ids
 
     def drew(self, parameter: Tensor | None) -> bool:
-        """Whether it looks like the draw from N(0, 1) that it was constructed with. People choose round numbers."""
+        """Tell whether a parameter looks like its first draw from N(0, 1). People choose round numbers."""
         if parameter is None or not self.trains(parameter):
             return False
         values = parameter.detach().cpu().double()
@@ -38,7 +40,7 @@ class Defaults:
         distinct = len(values.unique()) == values.numel()
         return distinct and float(is_round.double().mean()) < 0.3 and 0.001 < float(values.abs().max()) < 6
 
-    def replace(self, module: Any, name: str, value: Tensor) -> None:
+    def replace(self, module: Module, name: str, value: Tensor) -> None:
         """Give a default the nearest value that its constraint allows, unless a prior rules that out."""
         if not self.has(module, name):
             return
@@ -52,7 +54,7 @@ class Defaults:
         if not bool(raw.isfinite().all() & log_prior(module).isfinite()):
             raw.copy_(before)
 
-    def lower_floor(self, module: Any, name: str, usual: float, factor: float) -> bool:
+    def lower_floor(self, module: Module, name: str, usual: float, factor: float) -> bool:
         """Scale a default's lower bound, if that is the `usual` one, which was meant for data of unit scale."""
         constraint = module.constraint_for_parameter_name(name) if self.has(module, name) else None
         if constraint is None or not bool(constraint.upper_bound.isinf().all()):
@@ -62,8 +64,8 @@ class Defaults:
         return is_usual
 
 
-def log_prior(module: Any) -> Tensor:
-    """The log density of the priors in `module`, on the CPU."""
+def log_prior(module: Module) -> Tensor:
+    """Compute the log density of the priors in `module`, on the CPU."""
     try:
         terms = [float(prior.log_prob(value(owner)).sum()) for _, owner, prior, value, _ in module.named_priors()]
     except ValueError:  # The value is outside a prior's support.
@@ -72,21 +74,20 @@ def log_prior(module: Any) -> Tensor:
 
 
 def pooled(values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`values` in the batch `shape` of a parameter, averaged over the members that share an entry of it."""
+    """Bring `values` to the batch `shape` of a parameter, averaging over the members that share an entry of it."""
     values = values.expand(torch.broadcast_shapes(values.shape, shape))
     return values.sum_to_size(shape) * (torch.Size(shape).numel() / values.numel())
 
 
-def _is_default(module: Any, name: str) -> bool:
-    """GPyTorch starts raw values at zero, and BoTorch starts values at the modes of their priors."""
+def _is_default(module: Module, name: str) -> bool:
+    """Tell whether a parameter is as it was constructed.
+
+    GPyTorch starts raw values at zero, and BoTorch starts values at the modes of their priors.
+    """
     raw, constraint = getattr(module, name), module.constraint_for_parameter_name(name)
     if constraint is None or constraint.initial_value is None:
         return not bool(raw.any())
     if constraint.enforced or not torch.allclose(raw, constraint.initial_value.to(raw), rtol=1e-5):
         return False
-    modes = (prior.mode for prior in own_priors(module) if _has_mode(prior))
+    modes = (prior.mode for prior in own_priors(module) if isinstance(prior, LogNormal | Gamma))
     return any(mode.numel() == 1 and torch.allclose(raw, mode.to(raw), rtol=1e-5) for mode in modes)
-
-
-def _has_mode(prior: object) -> bool:
-    return isinstance(prior, torch.distributions.LogNormal | torch.distributions.Gamma)

@@ -1,13 +1,11 @@
 """Telling the user when a variational GP has learned nothing from its data, or cannot represent it."""
 
 import torch
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.likelihoods import LaplaceLikelihood, Likelihood, StudentTLikelihood
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ApproximateGP
 from gpytorch.models.deep_gps import DeepGP
-from gpytorch.variational import LMCVariationalStrategy, NNVariationalStrategy
-from linear_operator.operators import DiagLinearOperator
+from gpytorch.variational import LMCVariationalStrategy
 from torch import Tensor
 
 from safefit._core.backoff import is_out_of_memory
@@ -17,7 +15,14 @@ from safefit._gp.loaders.targets import aligned_targets
 from safefit._gp.upstream.caches import scratch_copy
 from safefit._gp.upstream.models import device_of
 from safefit._gp.upstream.private import GaussianLikelihoodBase
-from safefit._gp.variational.latents import inducing_strategy, on_host, prior_variance, spread_of, target_rows
+from safefit._gp.variational.latents import (
+    independent_normal,
+    inducing_strategy,
+    on_host,
+    prior_variance,
+    spread_of,
+    target_rows,
+)
 from safefit._gp.variational.objective import VariationalObjective
 from safefit._torch.accelerator import preserved_random_state
 
@@ -27,25 +32,25 @@ _ROWS, _PART_ROWS = 4096, 1024
 _LEAST_GAIN = 0.002  # In nats a row.
 _COARSEST = 0.02  # Of a column's standard deviation.
 _OUT_OF_REACH = 400
+_SCALES = ("raw_outputscale", "raw_variance", "lmc_coefficients", "weight", "weights")
+_GENERAL_ADVICE = (
+    "The inputs may say nothing about the targets. Otherwise standardise both, use more inducing points, or check the "
+    "values that you set or froze."
+)
 
 
 def warn_if_constant(objective: VariationalObjective, sample: Batch) -> None:
     """Warn if the model predicts `sample`, or one of its outputs, no better than a constant does."""
-    if any(isinstance(module, NNVariationalStrategy) for module in objective.mll.modules()):
+    if sample.rows < 2 or objective.has_neighbours:
         return
     gains = objective.with_backoff(lambda: _gains_if_known(objective, sample.take(slice(0, _ROWS))))
     flat = [index for index, gain in enumerate(gains) if gain < _LEAST_GAIN]
     which = f" for output {', '.join(map(str, flat))}" if len(gains) > 1 else ""
     cause = _signal_out_of_reach(objective.mll, sample) or _means_out_of_reach(objective, sample)
-    if flat and cause:
-        warn(f"The fit ended no better than a constant{which}. {cause}")
+    if flat:
+        warn(f"The fit ended no better than a constant{which}. {cause or _GENERAL_ADVICE}")
     elif cause:
         warn(cause)
-    elif flat:
-        warn(
-            f"The fit ended no better than a constant{which}. The inputs may say nothing about the targets. Otherwise "
-            "standardise both, use more inducing points, or check the values that you set or froze."
-        )
 
 
 def warn_if_rounded(sample: Batch) -> None:
@@ -70,17 +75,13 @@ def warn_if_rounded(sample: Batch) -> None:
 
 
 def _signal_out_of_reach(mll: MarginalLogLikelihood, sample: Batch) -> str | None:
-    """What to tell the user if the kernel has no variance to fit, and the targets need a far larger one."""
+    """Say what to do if the kernel has no variance to fit, and the targets need a far larger one."""
     strategy = inducing_strategy(mll)
-    if strategy is None or not isinstance(mll.likelihood, GaussianLikelihoodBase):
-        return None
-    scaled = ("raw_outputscale", "raw_variance", "lmc_coefficients", "weight", "weights")
-    if any(name.endswith(scaled) for name, _ in mll.named_parameters()):
+    can_scale = any(name.endswith(_SCALES) for name, _ in mll.named_parameters())
+    if strategy is None or can_scale or not isinstance(mll.likelihood, GaussianLikelihoodBase):
         return None
     targets, prior = target_rows(mll, sample), prior_variance(strategy)
-    if targets is None or prior is None or sample.rows < 2:
-        return None
-    if (variance := float(targets.var(-1).max())) < _OUT_OF_REACH * prior.max():
+    if targets is None or prior is None or (variance := float(targets.var(-1).max())) < _OUT_OF_REACH * prior.max():
         return None
     return (
         f"The targets have a variance of {variance:.3g}, but the kernel's is fixed at {prior.max():.3g}. Standardise "
@@ -89,12 +90,12 @@ def _signal_out_of_reach(mll: MarginalLogLikelihood, sample: Batch) -> str | Non
 
 
 def _means_out_of_reach(objective: VariationalObjective, sample: Batch) -> str | None:
-    """What to tell the user if an LMC has to spend one of too few latents on the offsets of its tasks."""
+    """Say what to do if an LMC has to spend one of too few latents on the offsets of its tasks."""
     mll, lmc = objective.mll, getattr(objective.mll.model, "variational_strategy", None)
     if type(objective.module).__call__ is not ApproximateGP.__call__ or not isinstance(lmc, LMCVariationalStrategy):
         return None
     targets, spare = target_rows(mll, sample), lmc.num_tasks - lmc.num_latents
-    if spare <= 0 or targets is None or targets.shape[:-1] != (lmc.num_tasks,) or sample.rows < 2:
+    if spare <= 0 or targets is None or targets.shape[:-1] != (lmc.num_tasks,):
         return None
     targets = targets / spread_of(targets).unsqueeze(-1)
     raw, centred = (torch.linalg.eigvalsh(m)[:spare].sum() for m in (targets @ targets.T / sample.rows, targets.cov()))
@@ -117,7 +118,7 @@ def _gains_if_known(objective: VariationalObjective, sample: Batch) -> list[floa
 
 
 def _gains(objective: VariationalObjective, sample: Batch) -> Tensor:
-    """For each output, how much better than a constant it is predicted, in nats a row."""
+    """Measure how much better than a constant each output is predicted, in nats a row."""
     mll, module = scratch_copy((objective.mll, objective.module))
     mll.eval(), module.eval()
     parts = list(objective.parts_of(sample, _PART_ROWS))
@@ -148,7 +149,10 @@ def _gains(objective: VariationalObjective, sample: Batch) -> Tensor:
 
 
 def _gain_in_error(mean: Tensor, targets: Tensor, axis: int, power: int) -> Tensor:
-    """With noise at its best scale: Gaussian for `power` 2, and Laplace for 1. Constant targets give infinity."""
+    """Compute the gain with the noise at its best scale.
+
+    It is Gaussian for `power` 2, and Laplace for 1. Constant targets give infinity.
+    """
     level = targets.nanmean(axis, keepdim=True) if power == 2 else targets.nanmedian(axis, keepdim=True).values
     own, constant = ((targets - guess).abs().pow(power).nanmean(axis) for guess in (mean, level))
     varies = (targets - targets.nanmedian(axis, keepdim=True).values).abs().nansum(axis) > 0
@@ -158,7 +162,6 @@ def _gain_in_error(mean: Tensor, targets: Tensor, axis: int, power: int) -> Tens
 def _log_density(
     likelihood: Likelihood, mean: Tensor, variance: Tensor, axis: int, targets: Tensor, part: Batch
 ) -> Tensor:
-    kind = MultitaskMultivariateNormal if axis == -2 else MultivariateNormal
     with preserved_random_state(mean.device, seed=0):  # Equal draws cancel in the comparison.
-        latent = kind(mean, DiagLinearOperator(variance.flatten(axis)))
+        latent = independent_normal(mean, variance, multitask=axis == -2)
         return likelihood.log_marginal(targets, latent, *part.arguments, **part.keywords)

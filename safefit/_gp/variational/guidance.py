@@ -32,8 +32,7 @@ def guided_by_data(
     if not isinstance(objective, VariationalObjective) or objective.batches is None:
         yield
         return
-    run, sample = objective.run, None
-    one_shot, steps_before = isinstance(objective.batches.loader, Iterator), run.steps
+    batches, steps_before, sample = objective.batches, objective.run.steps, None
     with (jitter := Jitter(objective, checkpointer)).kept():
         is_ours = settings.get("optimizer") is None and settings.get("step_limit") != 0
         if (
@@ -41,7 +40,7 @@ def guided_by_data(
             and checkpointer.recall(names.STEPS.format(objective.view.name)) is None
             and is_untrained(objective.mll)
         ):
-            sample = preview(objective, on_record=True)
+            sample = preview(objective, batches, on_record=True)
             warn_if_rounded(sample)
             parameters = settings.get("parameters") or objective.view.trainable()
             bounded = settings.get("bounds") or {}
@@ -52,7 +51,6 @@ def guided_by_data(
         together = objective.ranks.size == 1 or not any(map(settings.get, _MAY_STOP_ONE_RANK))
         if together and not settings:  # A fit that was cut short may be taken further.
             jitter.try_default()
-    if not together or (settings and run.steps - steps_before < _FEWEST_STEPS_TO_JUDGE):
-        return
-    if sample is not None or not one_shot:
-        warn_if_constant(objective, sample or preview(objective, on_record=False))
+    long_enough = not settings or objective.run.steps - steps_before >= _FEWEST_STEPS_TO_JUDGE
+    if together and long_enough and (sample is not None or not batches.is_one_shot):
+        warn_if_constant(objective, sample or preview(objective, batches, on_record=False))

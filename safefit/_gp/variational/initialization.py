@@ -5,15 +5,16 @@ noise variances and the coefficients of an LMC are taken from a sample, where th
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from gpytorch import means, settings
+from gpytorch.kernels import Kernel
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import LMCVariationalStrategy, UnwhitenedVariationalStrategy
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
+from torch.nn import Module
 
 from safefit._gp.loaders.batches import Batch
 from safefit._gp.upstream.caches import scratch_copy
@@ -31,9 +32,9 @@ from safefit._gp.variational.latents import (
     target_rows,
     unmixed,
 )
-from safefit._gp.variational.lengthscales import Regression, Score, are_much_better, choose_lengths, lengths_of
+from safefit._gp.variational.lengthscales import Regression, Score, choose_lengthscales, lengthscales_of
 from safefit._gp.variational.objective import VariationalObjective
-from safefit._gp.variational.signal_variance import Signal, kernel_inputs
+from safefit._gp.variational.signal_variance import SignalVariance, kernel_inputs
 from safefit._torch.accelerator import preserved_random_state
 from safefit._torch.state import restore, snapshot
 
@@ -43,18 +44,19 @@ _SEARCH_POINTS = (96, 512)
 # Shares of the targets' variance, where the search has nothing to say.
 _SIGNAL, _NOISE = 0.5, 0.5
 _NOISE_FLOOR = 1e-4
+_WORTH_MOVING_POINTS = 0.05  # In nats a row.
 
 
+@torch.no_grad()
 def is_untrained(mll: MarginalLogLikelihood) -> bool:
-    """Whether q(u) is still the prior. Any call of the model sets its flag, so that alone does not tell."""
+    """Tell whether q(u) is still the prior. Any call of the model sets its flag, so that alone does not tell."""
     strategy = inducing_strategy(mll)
     if strategy is None or not strategy.variational_params_initialized:
         return strategy is not None
     if isinstance(strategy, UnwhitenedVariationalStrategy):
         return False
-    with torch.no_grad():
-        q = q_of(strategy)()
-        return bool(q.mean.abs().max() < 0.01 and (q.variance - 1).abs().max() < 1e-6)
+    q = q_of(strategy)()
+    return bool(q.mean.abs().max() < 0.01 and (q.variance - 1).abs().max() < 1e-6)
 
 
 def initialize(objective: VariationalObjective, sample: Batch, parameters: Iterable[Tensor]) -> None:
@@ -63,12 +65,10 @@ def initialize(objective: VariationalObjective, sample: Batch, parameters: Itera
     if len(sample.inputs) > 1 or sample.rows < 2:
         return
     q = {id(parameter) for parameter in q_of(inducing_strategy(mll)).parameters()}
-    outside_q = [name for name, parameter in mll.named_parameters() if id(parameter) not in q]
-    kept = [*outside_q, *(name for name, _ in mll.named_buffers())]
+    in_q = {name for name, parameter in mll.named_parameters() if id(parameter) in q}
 
     def state() -> dict[str, Tensor]:
-        everything = snapshot(mll, copy=False)
-        return {name: everything[name].clone() for name in kept}
+        return {name: tensor.clone() for name, tensor in snapshot(mll, copy=False).items() if name not in in_q}
 
     @torch.no_grad()
     def attempt() -> None:
@@ -76,7 +76,7 @@ def initialize(objective: VariationalObjective, sample: Batch, parameters: Itera
         try:
             with preserved_random_state(sample.targets.device, seed=0):
                 mll.eval()
-                _Start(objective, sample.take(slice(0, _ROWS)), Defaults(mll, parameters)).run()
+                _Initializer(objective, sample.take(slice(0, _ROWS)), Defaults(mll, parameters)).run()
         except BaseException:
             restore(mll, before)
             raise
@@ -95,7 +95,9 @@ def spread_out(points: Tensor, x: Tensor) -> None:
     points.add_(equal * ramp * x.std(-2, keepdim=True, correction=0))
 
 
-class _Start:
+class _Initializer:
+    """One attempt to start a model from a sample."""
+
     def __init__(self, objective: VariationalObjective, sample: Batch, defaults: Defaults) -> None:
         self._objective, self._sample, self._defaults = objective, sample, defaults
         self._mll, self._model = objective.mll, objective.mll.model
@@ -110,36 +112,40 @@ class _Start:
         if targets is None or not self._understands(targets):
             return
         if self._has_units:
-            self._require_precision(targets)
+            self._start_regression(targets)
+            return
+        self._start_mean(targets.new_zeros(1), only_drawn=True)
+        self._start_kernel(targets, targets.new_ones(()))[0].set(targets.new_ones(()))
+
+    def _start_kernel(self, residual: Tensor, unit: Tensor) -> tuple[SignalVariance, Score | None]:
+        """Give the prior the variance `unit`, and choose the lengthscales."""
+        inputs = kernel_inputs(self._model, self._parts())
+        signal = SignalVariance(inputs, self._defaults)
+        signal.set(unit)
+        return signal, self._search(inputs, residual, unit)
+
+    def _start_regression(self, targets: Tensor) -> None:
+        """Start a model whose latent functions are in the units of the targets."""
+        self._require_precision(targets)
         mixing = self._start_mixing(targets)
         latent = targets if mixing is None else unmixed(targets, mixing)
-        if self._has_units:
-            residual = self._start_mean(latent)
-        else:
-            residual = latent
-            self._start_mean(latent.new_zeros(1), only_drawn=True)
-        inputs = kernel_inputs(self._model, self._parts())
-        signal, variance = Signal(inputs, self._defaults), spread_of(residual).square()
+        residual = self._start_mean(latent)
+        variance = spread_of(residual).square()
+        signal, found = self._start_kernel(residual, variance)
+        signal_share = _SIGNAL if found is None else torch.where(found.beats_constant, found.signal, _SIGNAL)
+        noise_share = _NOISE if found is None else torch.where(found.beats_constant, found.noise, _NOISE)
         # What the mean cannot reach is left to the kernel.
-        offset = residual.mean(-1).square()
-        unit = variance if self._has_units else variance.new_ones(())
-        signal.set(unit)
-        found = self._search(inputs, residual, unit)
-        signal_share, noise_share = variance.new_tensor(_SIGNAL), variance.new_tensor(_NOISE)
-        if found is not None:
-            signal_share = torch.where(found.beats_constant, found.signal, _SIGNAL)
-            noise_share = torch.where(found.beats_constant, found.noise, _NOISE)
-        if not self._has_units:
-            signal.set(unit)
-            return
-        signal.set(signal_share * variance + offset)
+        signal.set(signal_share * variance + residual.mean(-1).square())
         noise = noise_share * variance
         if mixing is not None:
             noise = noise @ mixing.square() + (targets - mixing.T @ latent).var(-1)
         self._start_noise(noise, spread_of(targets).square())
 
     def _understands(self, targets: Tensor) -> bool:
-        """Wrong shapes are left for the fit to explain, and unusual models start as they are."""
+        """Tell whether the model can be started.
+
+        Wrong shapes are left for the fit to explain, and unusual models start as they are.
+        """
         points, x = self._strategy.inducing_points, self._sample.inputs[0]
         if getattr(self._outer, "task_dim", -1) != -1 or (variance := prior_variance(self._strategy)) is None:
             return False
@@ -156,14 +162,20 @@ class _Start:
         return self._has_units and bool(0.1 < on_host(output.variance).mean() / variance.mean() < 10)
 
     def _require_precision(self, targets: Tensor) -> None:
-        """GPyTorch rounds variances up to 1e-6 in float32. This error has the fit done again in float64."""
+        """Raise NotPSDError, which has the fit done again in float64, if the targets are too small for float32.
+
+        There GPyTorch rounds variances up to 1e-6.
+        """
         points = self._strategy.inducing_points
         too_small = settings.min_variance.value(points.dtype) > NEGLIGIBLE_SHARE * spread_of(targets).min() ** 2
         if too_small and dtype_of(self._mll) == torch.float32 and points.device.type != "mps":
             raise NotPSDError("The targets vary too little for GPyTorch in float32.")
 
     def _parts(self) -> Iterator[Tensor]:
-        """The GP's inputs. What a wrapper makes of the rows is not known, so there the inducing points stand in."""
+        """Yield the GP's inputs.
+
+        What a wrapper makes of the rows is not known, so there the inducing points stand in.
+        """
         if self._is_wrapped:
             yield self._strategy.inducing_points[..., :64, :]
             return
@@ -172,7 +184,7 @@ class _Start:
             yield part.inputs[0]
 
     def _start_mixing(self, targets: Tensor) -> Tensor | None:
-        if not (self._has_units and isinstance(self._outer, LMCVariationalStrategy)):
+        if not isinstance(self._outer, LMCVariationalStrategy):
             return None
         coefficients = self._outer.lmc_coefficients
         if self._defaults.drew(coefficients):
@@ -180,7 +192,7 @@ class _Start:
         return on_host(coefficients)
 
     def _start_mean(self, latent: Tensor, only_drawn: bool = False) -> Tensor:
-        """Returns what the mean leaves of `latent`."""
+        """Start the mean function, and return what it leaves of `latent`."""
 
         def residual() -> Tensor:
             mean = torch.cat([on_host(self._model.forward(x).mean) for x in self._parts()], -1)
@@ -197,7 +209,7 @@ class _Start:
                 self._defaults.replace(module, "raw_constant", pooled(residual().mean(-1), module.raw_constant.shape))
         return residual()
 
-    def _search(self, inputs: dict[Any, Tensor], residual: Tensor, unit: Tensor) -> Score | None:
+    def _search(self, inputs: dict[Kernel, Tensor], residual: Tensor, unit: Tensor) -> Score | None:
         """Choose the lengthscales and the inducing points, unless a network that is yet to be trained feeds them."""
         if self._is_wrapped or any(map(_is_trained_network, self._model.modules())):
             return None
@@ -209,25 +221,27 @@ class _Start:
             residual = residual.reshape(-1, *[1] * prior.dim(), residual.size(-1))
         is_stuck = self._has_units and bool(((prior / unit).log().abs() > 3).any())
         regression = Regression(self._mll, self._parts, residual, prior / unit if is_stuck else None)
-        lengths = lengths_of(inputs, regression.targets, self._defaults)
+        lengths = lengthscales_of(inputs, regression.targets, self._defaults)
         may_move = self._defaults.trains(points) and x.dim() <= points.dim() and self._sample.rows >= count
         start = x[..., -count:, :] if may_move else points
         for used in sorted({min(count, most) for most in _SEARCH_POINTS}):
             chosen = torch.arange(used, device=points.device) * count // used
-            found = choose_lengths(lengths, self._defaults, regression, start[..., chosen, :])
+            found = choose_lengthscales(lengths, self._defaults, regression, start[..., chosen, :])
             if found.beats_constant.any():
                 break
-        if may_move and (_lie_outside(points, x) or are_much_better(found, regression.score(points[..., chosen, :]))):
-            points.copy_(start)
         if may_move:
+            if (
+                _lie_outside(points, x)
+                or (regression.score(points[..., chosen, :]).loss - found.loss).mean() > _WORTH_MOVING_POINTS
+            ):
+                points.copy_(start)
             spread_out(points, x)
         return found
 
     def _start_noise(self, noise: Tensor, variance: Tensor) -> None:
         likelihood, defaults = self._mll.likelihood, self._defaults
         by_task = hasattr(likelihood, "raw_task_noises") or hasattr(likelihood, "task_noise_covar_factor")
-        if defaults.drew(factor := getattr(likelihood, "task_noise_covar_factor", None)):
-            assert factor is not None
+        if (factor := getattr(likelihood, "task_noise_covar_factor", None)) is not None and defaults.drew(factor):
             factor.mul_((pooled(noise, factor.shape[:-1]) / factor.size(-1)).sqrt().unsqueeze(-1).to(factor))
         owners = (likelihood, getattr(likelihood, "noise_covar", None), getattr(likelihood, "second_noise_covar", None))
         for owner, name in [*((owner, "raw_noise") for owner in owners), (likelihood, "raw_task_noises")]:
@@ -246,13 +260,13 @@ class _Start:
             defaults.replace(owner, name, pooled(value, getattr(owner, name).shape))
 
 
-def _is_trained_network(module: Any) -> bool:
+def _is_trained_network(module: Module) -> bool:
     is_of_the_gp = hasattr(module, "constraint_for_parameter_name")
     return not is_of_the_gp and any(parameter.requires_grad for parameter in module.parameters(recurse=False))
 
 
 def _lie_outside(points: Tensor, x: Tensor) -> bool:
-    """Whether, in some column, the points are in other units than the rows. Their spread sets their step size."""
+    """Tell whether, in some column, the points are in other units than the rows. Their spread sets their steps."""
     points, x = on_host(points), on_host(x)
     spread, own = x.std(-2), points.std(-2, correction=0)
     far = (points.mean(-2) - x.mean(-2)).abs() > 5 * spread

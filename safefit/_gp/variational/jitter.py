@@ -7,7 +7,6 @@ That drowns small targets, and is lost in the rounding of large ones.
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from gpytorch import settings
@@ -29,12 +28,12 @@ NEGLIGIBLE_SHARE = 2.5e-3
 
 
 def jitter_of(strategy: VariationalStrategyBase) -> Tensor:
-    """In float64, as a number or as a column with an entry for each latent function."""
+    """Return a strategy's jitter in float64, as a number or as a column with an entry for each latent function."""
     return torch.tensor(strategy.jitter_val, dtype=torch.float64, device=strategy.inducing_points.device)
 
 
 def rounding_of(strategy: VariationalStrategyBase) -> float:
-    """The error in the eigenvalues of the inducing covariance, as a share of the prior's variance."""
+    """Estimate the error in the eigenvalues of the inducing covariance, as a share of the prior's variance."""
     points = strategy.inducing_points
     return 4 * torch.finfo(points.dtype).eps * math.sqrt(points.size(-2))
 
@@ -51,16 +50,17 @@ class Jitter:
     def __init__(self, objective: VariationalObjective, checkpointer: Checkpointer) -> None:
         self._objective, self._mll, self._checkpointer = objective, objective.mll, checkpointer
         self._strategy = inducing_strategy(self._mll)
-        self._values: dict[str, Any] = {}
+        self._paths = {module: path for path, module in self._mll.named_modules()}
+        self._values: dict[str, object] = {}
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Around the fit. An error undoes any change, and a change that has to outlive the fit is announced."""
-        if self._strategy is None:
-            yield
-            return
-        mll, entry = self._mll, names.JITTER.format(self._objective.view.name)
-        given = {module: own_jitter(module) for module in mll.modules() if isinstance(module, VariationalStrategyBase)}
+        """Keep the jitters through a fit.
+
+        An error undoes any change, and one that has to outlive the fit is announced.
+        """
+        entry = names.JITTER.format(self._objective.view.name)
+        given = {module: own_jitter(module) for module in self._paths if isinstance(module, VariationalStrategyBase)}
         self._values.update(self._checkpointer.recall(entry) or {})
         resume_jitter(self._objective.view, self._checkpointer)
         self._checkpointer.track(entry, self._values.copy)
@@ -106,18 +106,20 @@ class Jitter:
 
     def try_default(self) -> None:
         """Go back to GPyTorch's jitter after the fit, if the model can do without its own."""
-        if any(self._mll.get_submodule(path) is self._strategy for path in self._values):
+        if self._paths.get(self._strategy) in self._values:
             self._objective.with_backoff(self._return_to_default)
 
     def _set(self, strategy: VariationalStrategyBase, jitter: Tensor) -> None:
-        """GPyTorch makes a tensor of it, so nested lists give each latent function its own."""
-        path = next(path for path, module in self._mll.named_modules() if module is strategy)
+        """Set a jitter, rounded to one digit.
+
+        GPyTorch makes a tensor of it, so nested lists give each latent function its own.
+        """
         rounded = jitter.clone().apply_(lambda value: float(f"{value:.0e}")).tolist()
-        strategy.jitter_val = self._values[path] = rounded
+        strategy.jitter_val = self._values[self._paths[strategy]] = rounded
 
     @torch.no_grad()
     def _return_to_default(self) -> None:
-        """A raised jitter is often no longer needed. q(u) is then rewritten, so that it predicts as before.
+        """Drop a raised jitter that is no longer needed, and rewrite q(u) so that it predicts as before.
 
         With L and L₀ the factors under the two jitters and T = L₀ᵀ L⁻ᵀ, the whitened mean m becomes T m, and the
         covariance S becomes I − T (I − S) Tᵀ.
@@ -145,5 +147,4 @@ class Jitter:
         q.variational_mean.copy_((change @ q.variational_mean.double().unsqueeze(-1)).squeeze(-1))
         q.chol_variational_covar.copy_(root)
         strategy.jitter_val = None
-        for path in [path for path in self._values if self._mll.get_submodule(path) is strategy]:
-            del self._values[path]
+        del self._values[self._paths[strategy]]

@@ -1,11 +1,11 @@
 """The targets of a variational GP, as its latent functions see them."""
 
-from typing import Any
-
 import torch
-from gpytorch import variational
-from gpytorch.likelihoods import SoftmaxLikelihood
+from gpytorch import likelihoods, variational
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.mlls import MarginalLogLikelihood
+from gpytorch.models import ApproximateGP
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -23,15 +23,18 @@ _MOST_CLASSES = 16
 _TAIL = 0.02
 
 
-def inducing_strategy(mll: MarginalLogLikelihood) -> Any:
-    """The one strategy that evaluates the model's prior at inducing points, or None."""
+def inducing_strategy(mll: MarginalLogLikelihood) -> VariationalStrategyBase:
+    """Find the one strategy that evaluates the model's prior at inducing points, or None."""
     found = [module for module in mll.modules() if type(module) in _WITH_INDUCING_POINTS]
     return found[0] if len(found) == 1 and found[0].model is mll.model else None
 
 
 @torch.no_grad()
 def prior_variance(strategy: VariationalStrategyBase) -> Tensor | None:
-    """Of each latent function, in float64 on the CPU. None if the model's `forward` takes further arguments."""
+    """Compute the prior variance of each latent function, on the host.
+
+    It is None if the model's `forward` takes further arguments.
+    """
     points = strategy.inducing_points[..., :64, :]
     try:
         with preserved_random_state(points.device):
@@ -41,18 +44,29 @@ def prior_variance(strategy: VariationalStrategyBase) -> Tensor | None:
         return None
 
 
+def joint_prior(model: ApproximateGP, points: Tensor, x: Tensor) -> MultivariateNormal:
+    """Evaluate the prior at the inducing points followed by the rows, as a strategy does."""
+    shape = torch.broadcast_shapes(points.shape[:-2], x.shape[:-2])
+    return model.forward(torch.cat([points.expand(*shape, -1, -1), x.expand(*shape, -1, -1)], -2))
+
+
+def independent_normal(mean: Tensor, variance: Tensor, multitask: bool) -> MultivariateNormal:
+    kind = MultitaskMultivariateNormal if multitask else MultivariateNormal
+    return kind(mean, DiagLinearOperator(variance.flatten(-2 if multitask else -1)))
+
+
 def on_host(tensor: Tensor) -> Tensor:
-    """Statistics are taken in float64, which not every device has."""
+    """Copy a tensor to the CPU, in float64. Statistics are taken in float64, which not every device has."""
     return tensor.detach().cpu().double()
 
 
 def target_rows(mll: MarginalLogLikelihood, sample: Batch) -> Tensor | None:
-    """The targets as outputs by rows, or None if their shape is not one that is understood.
+    """Arrange the targets as outputs by rows, or return None if their shape is not one that is understood.
 
     Missing ones are filled in, labels become indicators, and tails are clipped unless the noise is Gaussian.
     """
     targets, rows = on_host(sample.targets), sample.rows
-    if isinstance(mll.likelihood, SoftmaxLikelihood):
+    if isinstance(mll.likelihood, likelihoods.SoftmaxLikelihood):
         return one_hot(targets.flatten().unique(return_inverse=True)[1] % _MOST_CLASSES).T.double()
     has_tasks = hasattr(mll.model.variational_strategy, "num_tasks")
     if targets.shape[-2:] == (rows, 1) and not has_tasks:
@@ -69,13 +83,13 @@ def target_rows(mll: MarginalLogLikelihood, sample: Batch) -> Tensor | None:
 
 
 def spread_of(values: Tensor, dim: int = -1) -> Tensor:
-    """The standard deviation, or 1 where there is none."""
+    """Compute the standard deviation, or 1 where there is none."""
     spread = values.std(dim, correction=0)
     return torch.where(spread > 1e-14 * values.abs().amax(dim), spread, 1.0)
 
 
 def mixing_for(targets: Tensor, drawn: Tensor) -> Tensor:
-    """Coefficients, latents by tasks, with which latent functions of unit variance can make up the `targets`.
+    """Choose an LMC's coefficients, latents by tasks, with which latents of unit variance make up the `targets`.
 
     With latents enough, each task starts with its own. Otherwise they are the principal components of the tasks.
     """
@@ -92,6 +106,6 @@ def mixing_for(targets: Tensor, drawn: Tensor) -> Tensor:
 
 
 def unmixed(targets: Tensor, mixing: Tensor) -> Tensor:
-    """The values of the latent functions that come nearest to `targets`."""
+    """Solve for the values of the latent functions that come nearest to `targets`."""
     spread = spread_of(targets)
     return torch.linalg.pinv((mixing / spread).T) @ (targets / spread[:, None])

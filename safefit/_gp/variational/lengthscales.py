@@ -7,16 +7,16 @@ Gaussian regression on the targets. It serves as a guide for other likelihoods t
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from gpytorch import kernels
-from gpytorch.kernels import keops
 from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
 
 from safefit._gp.variational.defaults import Defaults, log_prior, pooled
-from safefit._gp.variational.latents import on_host, spread_of
+from safefit._gp.variational.latents import joint_prior, on_host, spread_of
+from safefit._torch.accelerator import widest_dtype
 
 # Multiples of the typical distance between two rows.
 _OCTAVES = (1.0, 2.0, 0.5, 0.25, 2**-3, 2**-4, 2**-5, 2**-6)
@@ -25,11 +25,11 @@ _JITTER = 1e-4
 _SHARE_OF_THE_REST = 0.05
 _BOTORCH_FLOOR = 2.5e-2
 # In nats a row.
-_WORTH_CHANGING, _WORTH_MOVING_POINTS = 0.003, 0.05
+_WORTH_CHANGING = 0.003
 
 
 class Score(NamedTuple):
-    """For each latent function: the loss a row, and the signal and noise as shares of the targets' variance."""
+    """A regression's loss a row, and its signal and noise as shares of the targets' variance, for each latent."""
 
     loss: Tensor
     signal: Tensor
@@ -57,40 +57,43 @@ class Regression:
     ) -> None:
         self._mll, self._parts = mll, parts
         self.targets = (targets - targets.mean(-1, keepdim=True)) / spread_of(targets).unsqueeze(-1)
-        self._signals = targets.new_tensor(_SIGNALS) if signal is None else signal.unsqueeze(-1)
-        self._noises = torch.logspace(-3, 0, 25, dtype=torch.float64, device="cpu")
+        signals = targets.new_tensor(_SIGNALS) if signal is None else signal.unsqueeze(-1)
+        noises = torch.logspace(-3, 0, 25, dtype=torch.float64, device="cpu")
+        self._grid = [each.flatten(-2) for each in torch.broadcast_tensors(signals.unsqueeze(-1), noises)]
 
     def score(self, points: Tensor) -> Score:
         model, count = self._mll.model, points.size(-2)
-        covariance = _precise(model.forward(points).lazy_covariance_matrix.to_dense())
+        covariance = model.forward(points).lazy_covariance_matrix.to_dense().to(widest_dtype(points.device))
         scale = covariance.diagonal(dim1=-1, dim2=-2).mean(-1)[..., None, None]
         covariance = covariance / scale
         covariance.diagonal(dim1=-1, dim2=-2).add_(_JITTER)
         factor, failed = torch.linalg.cholesky_ex(covariance)
-        gram, pull, trace, done = factor.new_zeros(()), factor.new_zeros(()), factor.new_zeros(()), 0
+        gram, projection, trace, done = factor.new_zeros(()), factor.new_zeros(()), factor.new_zeros(()), 0
         for x in self._parts():
-            shape = torch.broadcast_shapes(points.shape[:-2], x.shape[:-2])
-            both = torch.cat([points.expand(*shape, -1, -1), x.expand(*shape, -1, -1)], -2)
-            joint = model.forward(both).lazy_covariance_matrix
-            cross = _precise(joint[..., :count, count:].to_dense())
+            joint = joint_prior(model, points, x).lazy_covariance_matrix
+            cross = joint[..., :count, count:].to_dense().to(factor.dtype)
             whitened = torch.linalg.solve_triangular(factor, cross, upper=False).div_(scale)
             gram = gram + whitened @ whitened.mT
-            pull = pull + whitened @ self.targets[..., done : (done := done + x.size(-2)), None].to(whitened)
+            projection = projection + whitened @ self.targets[..., done : (done := done + x.size(-2)), None].to(
+                whitened
+            )
             trace = trace + joint[..., count:, count:].diagonal(dim1=-1, dim2=-2).sum(-1) / scale[..., 0, 0]
             del cross, whitened
         broken = (failed.cpu() > 0) | ~on_host(gram).isfinite().all(-1).all(-1)
         values, vectors = torch.linalg.eigh(torch.where(broken[..., None, None], 0.0, on_host(gram)))
-        best = self._best(values.clamp_min(0), (vectors.mT @ on_host(pull)).squeeze(-1), on_host(trace), done)
+        best = self._best(values.clamp_min(0), (vectors.mT @ on_host(projection)).squeeze(-1), on_host(trace), done)
         loss = best.loss - log_prior(model) / (self._mll.num_data * best.loss.numel())
         return best._replace(loss=torch.where(broken | loss.isnan(), math.inf, loss))
 
-    def _best(self, values: Tensor, pull: Tensor, trace: Tensor, rows: int) -> Score:
-        """In the eigenbasis of the whitened Gram matrix, the bound is cheap on a whole grid of signals by noises."""
-        signal, noise = torch.broadcast_tensors(self._signals.unsqueeze(-1), self._noises)
-        signal, noise = signal.flatten(-2), noise.flatten(-2)
+    def _best(self, values: Tensor, projection: Tensor, trace: Tensor, rows: int) -> Score:
+        """Find the best signal and noise.
+
+        In the eigenbasis of the whitened Gram matrix, the bound is cheap on a whole grid of signals by noises.
+        """
+        signal, noise = self._grid
         ratio = signal / noise
         growth = 1 + ratio.unsqueeze(-1) * values.unsqueeze(-2)
-        explained = ratio * (growth.reciprocal() @ pull.square().unsqueeze(-1)).squeeze(-1)
+        explained = ratio * (growth.reciprocal() @ projection.square().unsqueeze(-1)).squeeze(-1)
         slack = ratio * (trace - values.sum(-1)).clamp_min(0).unsqueeze(-1)
         total = (rows - explained).clamp_min(0) / noise + growth.log().sum(-1) + slack
         loss, at = ((total / rows + noise.log() - 1) / 2).min(-1, keepdim=True)
@@ -98,32 +101,35 @@ class Regression:
         return Score(loss.squeeze(-1), signal, noise)
 
 
-class Length(NamedTuple):
-    """A default that is measured in the units of a kernel's inputs.
+class Lengthscale(NamedTuple):
+    """A lengthscale or a period that still has its default. It is in the units of a kernel's inputs.
 
     Attributes:
         shares: Of each column, in what the columns explain of the targets one by one.
     """
 
-    kernel: Any
+    kernel: kernels.Kernel
     name: str
     spread: Tensor
     shares: Tensor
 
     def even(self, octave: float) -> Tensor:
-        """Each column counts alike, and the distance between two rows does not grow with their number."""
+        """Propose a value under which each column counts alike, and distances do not grow with their number."""
         return octave * self.spread * math.sqrt(self.spread.size(-1))
 
     def screened(self, octave: float) -> Tensor:
-        """Columns count by their shares. The rest are kept just within reach of the gradient."""
+        """Propose a value under which columns count by their shares.
+
+        The rest are kept just within reach of the gradient.
+        """
         return self.spread * (self.shares / octave**2 + _SHARE_OF_THE_REST / self.spread.size(-1)).rsqrt()
 
 
-def lengths_of(inputs: dict[Any, Tensor], targets: Tensor, defaults: Defaults) -> list[Length]:
-    """The lengths that may be chosen, given each kernel's `inputs` for the rows of the standardised `targets`."""
-    lengths: list[Length] = []
+def lengthscales_of(inputs: dict[kernels.Kernel, Tensor], targets: Tensor, defaults: Defaults) -> list[Lengthscale]:
+    """List those that may be chosen, given each kernel's `inputs` for the rows of the standardised `targets`."""
+    lengths: list[Lengthscale] = []
     for kernel, x in inputs.items():
-        periodic = isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel | keops.PeriodicKernel)
+        periodic = isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel | kernels.keops.PeriodicKernel)
         name = "raw_period_length" if periodic else "raw_lengthscale"
         if not defaults.has(kernel, name) or "Categorical" in type(kernel).__name__:
             continue
@@ -140,11 +146,13 @@ def lengths_of(inputs: dict[Any, Tensor], targets: Tensor, defaults: Defaults) -
             spread = 3 * spread
         if (narrowest := float(spread.min())) < 0.1:
             defaults.lower_floor(kernel, name, _BOTORCH_FLOOR, narrowest)
-        lengths.append(Length(kernel, name, spread, relevance / relevance.sum(-1, keepdim=True)))
+        lengths.append(Lengthscale(kernel, name, spread, relevance / relevance.sum(-1, keepdim=True)))
     return lengths
 
 
-def choose_lengths(lengths: list[Length], defaults: Defaults, regression: Regression, points: Tensor) -> Score:
+def choose_lengthscales(
+    lengths: list[Lengthscale], defaults: Defaults, regression: Regression, points: Tensor
+) -> Score:
     """Leave the best candidate in the model: for each latent function its own, if they share no kernel."""
     candidates = [[length.even(octave) for length in lengths] for octave in _OCTAVES]
     if any(bool((length.shares != length.shares[..., :1]).any()) for length in lengths):
@@ -165,12 +173,8 @@ def choose_lengths(lengths: list[Length], defaults: Defaults, regression: Regres
     return Score(*(column.gather(0, best.expand(1, *column.shape[1:]))[0] for column in table))
 
 
-def are_much_better(score: Score, other: Score) -> bool:
-    return bool((other.loss - score.loss).mean() > _WORTH_MOVING_POINTS)
-
-
 def _relevance(x: Tensor, targets: Tensor) -> Tensor:
-    """The share of the targets' variance that each column explains alone: its correlation ratio, less chance's."""
+    """Estimate the share of the targets' variance that each column explains: its correlation ratio, less chance's."""
     rows = x.size(-2)
     shares = [targets.new_zeros(x.size(-1))]
     # Coarse bins see a weak trend through the noise, and fine ones see a fast wave.
@@ -182,7 +186,3 @@ def _relevance(x: Tensor, targets: Tensor) -> Tensor:
             columns.append(means.square().mean(-1) - (bins + 3 * math.sqrt(2 * bins)) / rows)
         shares.append(torch.stack(columns, -1))
     return torch.stack(torch.broadcast_tensors(*shares)).amax(0)
-
-
-def _precise(matrix: Tensor) -> Tensor:
-    return matrix if matrix.device.type == "mps" else matrix.double()

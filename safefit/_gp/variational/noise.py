@@ -12,7 +12,10 @@ from safefit._gp.upstream.models import stored_noise
 
 
 def with_stored_noise(batch: Batch, likelihood: Likelihood) -> Batch:
-    """A likelihood applies its own fixed noise to a batch of the same length, and would not to a part of it."""
+    """Put the likelihood's fixed noise into the batch.
+
+    A likelihood applies its own fixed noise to a batch of the same length, and would not to a part of it.
+    """
     noise = stored_noise(likelihood)
     if noise is None or "noise" in batch.keywords or noise.size(-1) != batch.rows:
         return batch
@@ -26,11 +29,8 @@ def noise_applied(batch: Batch, likelihood: Likelihood) -> Iterator[dict[str, Te
     Passed as a keyword beside `learn_additional_noise`, GPyTorch counts it twice and leaves the learned noise out.
     """
     stored, keywords = stored_noise(likelihood), dict(batch.keywords)
-    if stored is None or "noise" not in keywords:
+    with contextlib.ExitStack() as undo:
+        if stored is not None and "noise" in keywords:
+            undo.callback(setattr, likelihood.noise_covar, "noise", stored)
+            likelihood.noise_covar.noise = keywords.pop("noise")
         yield keywords
-        return
-    likelihood.noise_covar.noise = keywords.pop("noise")
-    try:
-        yield keywords
-    finally:
-        likelihood.noise_covar.noise = stored

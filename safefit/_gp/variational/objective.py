@@ -37,15 +37,17 @@ _MOST_INDUCING_FOR_A_TRIAL = 1024
 
 
 class VariationalObjective(Objective):
-    """The loss over the batches of `loader`, or else over the data that the model holds.
+    """Minus the ELBO (Hensman et al. 2013) over the loader's batches, or else over the data that the model holds.
 
     Attributes:
         module: What is called on the inputs: the GP, or the user's wrapper of it.
+        has_neighbours: Whether it is a nearest-neighbour GP, which picks its own rows and so cannot be tried out.
     """
 
     def __init__(self, view: ModelView, run: Run, ranks: Ranks, batches: Batches | None) -> None:
         super().__init__(view, run, ranks)
         self.batches, self.module = batches, view.network or view.model
+        self.has_neighbours = any(isinstance(module, NNVariationalStrategy) for module in view.mll.modules())
         self.footprint = _footprint_of(view)
         self.most_rows = self.footprint.rows_within(self.budget)
         self._batch: Batch | None = None
@@ -67,7 +69,7 @@ class VariationalObjective(Objective):
 
     def next_batch(self) -> None:
         if self.batches is not None:
-            self._batch = None
+            self._batch = None  # Two batches are never held at once.
             self._batch = self.batches.for_next_step()
 
     def refresh(self) -> None:
@@ -75,7 +77,7 @@ class VariationalObjective(Objective):
         self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
         if self.batches is not None:
             self.batches.refresh()
-            self._batch = self._batch and self.batches.converted(self._batch)
+            self._batch = self._batch and self._batch.to(self.view.dtype)
 
     def close(self) -> None:
         self._batch = None
@@ -90,7 +92,7 @@ class VariationalObjective(Objective):
         self.run.note(f"Ran out of memory, and went on with at most {self.most_rows:,} rows at once.")
 
     def parts_of(self, batch: Batch, most_rows: int | None = None) -> Iterable[Batch]:
-        """Equal parts that fit."""
+        """Split a batch into equal parts that fit."""
         count = math.ceil(batch.rows / min(self.most_rows, most_rows or self.most_rows))
         self._rows_tried = math.ceil(batch.rows / count)
         if count == 1:
@@ -108,8 +110,9 @@ class VariationalObjective(Objective):
             step_rows = self.batches.step_rows
         batch = batch and dataclasses.replace(batch, keywords={**batch.keywords, **kwargs})
         self.share_start(batch)
+        total = torch.zeros((), dtype=self.view.dtype, device=self.view.device)
         if batch is None:
-            return torch.zeros((), dtype=self.view.dtype, device=self.view.device)
+            return total
         self._rows_tried = min(batch.rows, self.most_rows)
         self._measure(batch)
         if batch.rows > self.most_rows and not self._was_split:
@@ -117,7 +120,6 @@ class VariationalObjective(Objective):
             if any(_mixes_rows(module) for module in self.view.modules().modules()):
                 self.run.fall_back("Batches are split to fit in memory, which changes what a step of this model sees.")
         # Each part's loss is a mean over its rows plus the KL and prior terms, so the shares count those once.
-        total: Any = 0
         for part in self.parts_of(batch):
             loss = _loss_of(self.mll, self.module, part) * (self.ranks.size * part.rows / step_rows)
             (weight * loss.sum()).backward()
@@ -126,7 +128,10 @@ class VariationalObjective(Objective):
         return total if self.batches is None else total.sum()
 
     def share_start(self, batch: Batch | None = None) -> None:
-        """The first batch may move inducing points, and the first call draws q(u) at random. All take rank 0's."""
+        """Give all ranks the starting state of rank 0.
+
+        The first batch may move inducing points, and the first call draws q(u) at random.
+        """
         if self.ranks.size == 1 or self._shares_its_start:
             return
         if batch is not None and not all(getattr(m, "variational_params_initialized", 1) for m in self.mll.modules()):
@@ -136,13 +141,11 @@ class VariationalObjective(Objective):
         self._shares_its_start = True
 
     def _measure(self, batch: Batch) -> None:
-        """Once, find what the model allocates for a row, on a scratch copy."""
+        """Find what the model allocates for a row. This is done once, on a scratch copy."""
         measured, self._measured = self._measured, True
-        if measured or batch.rows < 24 or self.footprint.inducing > _MOST_INDUCING_FOR_A_TRIAL:
+        if measured or batch.rows < 24 or self.footprint.inducing > _MOST_INDUCING_FOR_A_TRIAL or self.has_neighbours:
             return
         (twin, module), sample = scratch_copy((self.mll, self.module)), with_stored_noise(batch, self.mll.likelihood)
-        if any(isinstance(each, NNVariationalStrategy) for each in twin.modules()):
-            return
         with preserved_random_state(self.view.device), torch.no_grad():
             _loss_of(twin, module, sample.take(slice(0, 8)))  # The first call also initialises q(u).
             growth = growth_of(lambda rows: _loss_of(twin, module, sample.take(slice(0, rows))), 8)
@@ -165,7 +168,7 @@ def _loss_of(mll: MarginalLogLikelihood, module: torch.nn.Module, batch: Batch) 
     return -terms
 
 
-def _mixes_rows(module: Any) -> bool:
+def _mixes_rows(module: torch.nn.Module) -> bool:
     kinds = torch.nn.modules.batchnorm._BatchNorm | NNVariationalStrategy | ScaleToBounds
     return isinstance(module, kinds) and module.training
 
@@ -184,11 +187,13 @@ def _footprint_of(view: ModelView) -> Footprint:
 
 @torch.no_grad()
 def _kernel_entry_of(strategy: VariationalStrategyBase) -> float:
-    """Tried out on the inducing points, which are all the inputs that are known before the loader is read."""
-    points = getattr(strategy, "inducing_points", None)
-    if type(strategy) not in (VariationalStrategy, UnwhitenedVariationalStrategy) or points is None:
+    """Measure the bytes that a kernel takes for an entry.
+
+    It is tried on the inducing points, which are all the inputs that are known before the loader is read.
+    """
+    if type(strategy) not in (VariationalStrategy, UnwhitenedVariationalStrategy):
         return 0.0
-    twin = scratch_copy(strategy.model)
+    points, twin = strategy.inducing_points, scratch_copy(strategy.model)
 
     def covariance(count: int) -> Tensor:
         chosen = torch.arange(count, device=points.device) % points.size(-2)

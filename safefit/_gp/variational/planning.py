@@ -16,7 +16,7 @@ FEWEST_ROWS = 8
 
 @dataclass(frozen=True)
 class Footprint:
-    """A variational GP, in numbers.
+    """The sizes that decide a variational GP's memory.
 
     Attributes:
         layers: For each set of inducing points, their number and how many latent functions use them.
@@ -39,23 +39,24 @@ class Footprint:
     def bytes_for(self, rows: int) -> int:
         own_dtype = _COPIES * self.itemsize + max(self.kernel_entry, _FEWEST_KERNEL_COPIES * self.itemsize)
         square, cross = own_dtype + _SQUARE_FLOAT64_COPIES * 8, own_dtype + _CROSS_FLOAT64_COPIES * 8
+        slack = HOST_SLACK if self.on_host else 1.0
         squares = [functions * points**2 for points, functions in self.layers]
-        fixed = sum(size * square * self._slack(size * self.itemsize < POOLED_BELOW) for size in squares)
+        fixed = sum(size * square * (slack if size * self.itemsize < POOLED_BELOW else 1.0) for size in squares)
         by_formula = sum(functions * points * rows * cross for points, functions in self.layers)
         others = _PARAMETER_COPIES * self.other_parameters * self.itemsize + HOST_MARGIN * self.on_host
         for_rows = max(by_formula, self.measured_row * rows, 64 * self.itemsize * rows)
-        return int(fixed + for_rows * self._slack(pooled=True) + others)
+        return int(fixed + for_rows * slack + others)
 
     def rows_within(self, budget: int) -> int:
-        """The most rows that fit. Raises MemoryBudgetError if the inducing matrices alone do not."""
+        """Find the most rows that fit. Raises MemoryBudgetError if the inducing matrices alone do not."""
         if self.bytes_for(FEWEST_ROWS) > budget:
-            raise MemoryBudgetError(self.bytes_for(FEWEST_ROWS), budget, self.remedy(budget))
+            raise MemoryBudgetError(self.bytes_for(FEWEST_ROWS), budget, self._remedy(budget))
         rows = FEWEST_ROWS
         while self.bytes_for(more := math.ceil(rows * 1.1)) <= budget:
             rows = more
         return rows
 
-    def remedy(self, budget: int) -> str:
+    def _remedy(self, budget: int) -> str:
         count = self.inducing
         while count and self._with_inducing(count).bytes_for(max(count, FEWEST_ROWS)) > budget:
             count = min(count - 1, int(count * 0.97))
@@ -65,6 +66,3 @@ class Footprint:
     def _with_inducing(self, count: int) -> "Footprint":
         layers = tuple((min(points, count), functions) for points, functions in self.layers)
         return replace(self, layers=layers, measured_row=self.measured_row * count / self.inducing)
-
-    def _slack(self, pooled: bool) -> float:
-        return HOST_SLACK if self.on_host and pooled else 1.0

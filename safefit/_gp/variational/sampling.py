@@ -18,14 +18,14 @@ _LARGEST_SAMPLE_BYTES = 64 * MIB
 
 
 def sample_size(objective: VariationalObjective, batch: Batch, wanted: int) -> int:
-    """How many rows like those of `batch` fit beside the fit. While it is drawn, a sample is held four times over."""
+    """Count the rows like those of `batch` that fit beside the fit. While drawn, a sample is held four times over."""
     spare = objective.budget - objective.footprint.bytes_for(min(objective.most_rows // 2, 8192))
     row = 16 + sum(tensor.nbytes for tensor in batch.tensors()) // batch.rows
     return max(256, min(wanted, min(_LARGEST_SAMPLE_BYTES, spare // 4) // row))
 
 
 def regrouped(batches: Iterable[Batch], rows: Callable[[], int]) -> Iterator[Batch]:
-    """The same rows, in batches that are joined for as long as they stay within `rows()`."""
+    """Join batches for as long as they stay within `rows()`."""
     waiting: list[Batch] = []
     count = 0
     for batch in batches:
@@ -39,11 +39,11 @@ def regrouped(batches: Iterable[Batch], rows: Callable[[], int]) -> Iterator[Bat
 
 
 def fair_sample(epoch: Callable[[], Iterable[Batch]], size: Callable[[Batch], int], ranks: Ranks) -> tuple[Batch, int]:
-    """A uniform sample in random order, the same on every rank, and how many rows there were.
+    """Draw a uniform sample in random order, the same on every rank, and count the rows that there were.
 
-    Each row gets a key, and those with the lowest keys are kept. The key is a hash of the row, so that the sample
-    depends neither on the order nor on the shards. Equal rows would come in clumps, so if there are many, the keys are
-    drawn at random in a second pass.
+    This is bottom-k sampling: each row gets a key, and those with the lowest are kept. The key is a hash of the row, so
+    that the sample depends neither on the order nor on the shards. Equal rows would come in clumps, so if there are
+    many, the keys are drawn at random in a second pass.
 
     Args:
         size: Asked of the first batch.
@@ -80,7 +80,10 @@ def _lowest(
 
 
 def _merged(own: Batch, keys: np.ndarray, limit: int, ranks: Ranks) -> Batch:
-    """Each rank writes its rows to their places among zeros, and the sum is the whole sample."""
+    """Merge the ranks' samples.
+
+    Each rank writes its rows to their places among zeros, and the sum is the whole sample.
+    """
     everyones = ranks.all_gather(keys)
     order = np.argsort(np.concatenate(everyones), kind="stable")[:limit] - sum(map(len, everyones[: ranks.rank]))
     places = torch.from_numpy(np.flatnonzero((order >= 0) & (order < len(keys)))).to(own.targets.device)

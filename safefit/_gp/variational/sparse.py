@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import gpytorch
 import torch
 from gpytorch import likelihoods, variational
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.mlls import MarginalLogLikelihood, VariationalELBO
 from gpytorch.models import ApproximateGP
-from gpytorch.priors import Prior
-from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
+from torch.nn import Module
 
 from safefit._gp.kernels.prior import lazy_kernel
 from safefit._gp.kernels.stationary import Stationary, StationaryTiles, recognise
@@ -20,6 +19,7 @@ from safefit._gp.loaders.targets import aligned_targets
 from safefit._gp.upstream.models import device_of
 from safefit._gp.upstream.private import VariationalStrategyBase, has_added_loss, noise_variances, own_priors, q_of
 from safefit._gp.variational.jitter import jitter_of
+from safefit._gp.variational.latents import independent_normal, joint_prior
 from safefit._gp.variational.noise import noise_applied
 
 _GAUSSIAN = (
@@ -30,7 +30,10 @@ _GAUSSIAN = (
 
 
 class Rows(NamedTuple):
-    """In float64, with the latent functions in front and the rows last. `cross` is inducing points by rows."""
+    """The prior and the data at some rows.
+
+    All are in float64, with the latent functions in front and the rows last. `cross` is inducing points by rows.
+    """
 
     cross: Tensor
     residual: Tensor
@@ -39,25 +42,28 @@ class Rows(NamedTuple):
 
 
 class SparseGP:
+    """Evaluates the terms of the collapsed bound for a model that `as_sparse_gp` has accepted."""
+
     def __init__(self, mll: MarginalLogLikelihood, strategy: VariationalStrategyBase) -> None:
         self.mll, self.strategy = mll, strategy
         self.q = q_of(strategy)
         self.multitask = strategy is not mll.model.variational_strategy
 
     def inducing_covariance(self, points: Tensor, as_model: bool = False) -> Tensor:
-        """With the strategy's jitter. The model's own float32 rounding is too rough for a line search."""
+        """Compute K(u, u) with the strategy's jitter, in float64.
+
+        The model's own float32 rounding is too rough for a line search, so it is kept only `as_model`.
+        """
         prior = self.strategy.model.forward(points)
         whole = slice(0, points.size(-2))
-        tuned = None if as_model else _tuned(prior)
-        if tuned is None:
+        if as_model or (tuned := _tuned(prior)) is None:
             return prior.lazy_covariance_matrix.add_jitter(self.strategy.jitter_val).to_dense().double()
         covariance = _tuned_block(tuned, lazy_kernel(prior).x1, whole, whole)
         return covariance + torch.diag_embed(jitter_of(self.strategy) * covariance.new_ones(whole.stop))
 
     def rows(self, points: Tensor, batch: Batch) -> Rows:
         x, count = batch.inputs[0], points.size(-2)
-        shape = torch.broadcast_shapes(points.shape[:-2], x.shape[:-2])
-        prior = self.strategy.model.forward(torch.cat([points.expand(*shape, -1, -1), x.expand(*shape, -1, -1)], -2))
+        prior = joint_prior(self.strategy.model, points, x)
         if (tuned := _tuned(prior)) is not None:
             cross = _tuned_block(tuned, lazy_kernel(prior).x1, slice(0, count), slice(count, count + batch.rows))
             variance = tuned.variance().unsqueeze(-1)
@@ -71,29 +77,28 @@ class SparseGP:
         return Rows(cross, targets.double() - mean.double(), variance, noise.double().expand_as(mean))
 
     def describes(self, batch: Batch) -> bool:
-        """Whether the data has the shapes of q(u), and the prior of the inducing points does not depend on it."""
+        """Tell whether the data has the shapes of q(u), and the prior of the inducing points does not depend on it."""
         points, x = self.strategy.inducing_points[..., :16, :], batch.inputs[0][..., :16, :]
         alone = self.strategy.model.forward(points)
         if torch.broadcast_shapes(alone.batch_shape, x.shape[:-2], self.q.batch_shape) != self.q.batch_shape:
             return False
-        shape = torch.broadcast_shapes(points.shape[:-2], x.shape[:-2])
-        joint = self.strategy.model.forward(torch.cat([points.expand(*shape, -1, -1), x.expand(*shape, -1, -1)], -2))
+        joint = joint_prior(self.strategy.model, points, x)
         expected, count = alone.lazy_covariance_matrix.to_dense(), points.size(-2)
         difference = joint.lazy_covariance_matrix.to_dense()[..., :count, :count] - expected
         return bool(difference.abs().max() <= 1e-2 * expected.abs().max())
 
     def _observations(self, mean: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         likelihood, seen = self.mll.likelihood, mean.mT if self.multitask else mean
-        kind = MultitaskMultivariateNormal if self.multitask else MultivariateNormal
-        stand_in = kind(seen, DiagLinearOperator(torch.ones_like(mean.flatten(-2) if self.multitask else mean)))
-        targets = aligned_targets(batch.targets, stand_in, likelihood)
+        targets = aligned_targets(
+            batch.targets, independent_normal(seen, torch.ones_like(seen), self.multitask), likelihood
+        )
         with noise_applied(batch, likelihood) as keywords:
             noise = noise_variances(likelihood, seen.shape, keywords)
         return (targets.mT, noise.unflatten(-1, seen.shape[-2:]).mT) if self.multitask else (targets, noise)
 
 
 def as_sparse_gp(mll: MarginalLogLikelihood) -> SparseGP | None:
-    """None unless the optimal q(u) has the closed form, and nothing in the model is better left to Adam."""
+    """Return a SparseGP if the optimal q(u) has the closed form, and nothing in the model is better left to Adam."""
     model = mll.model
     strategy: VariationalStrategyBase = getattr(model, "variational_strategy", None)
     multitask = type(strategy) is variational.IndependentMultitaskVariationalStrategy and strategy.task_dim == -1
@@ -119,13 +124,13 @@ def as_sparse_gp(mll: MarginalLogLikelihood) -> SparseGP | None:
     return SparseGP(mll, strategy) if qualifies else None
 
 
-def _is_network(module: Any) -> bool:
-    if isinstance(module, gpytorch.Module | gpytorch.constraints.Interval | Prior):
+def _is_network(module: Module) -> bool:
+    if isinstance(module, gpytorch.Module | gpytorch.constraints.Interval | gpytorch.priors.Prior):
         return False
     return bool(module._parameters or module._buffers) or "Dropout" in type(module).__name__
 
 
-def _tuned(prior: Any) -> Stationary | None:
+def _tuned(prior: MultivariateNormal) -> Stationary | None:
     lazy = lazy_kernel(prior)
     return None if lazy is None or lazy.params else recognise(lazy.kernel)
 
@@ -148,6 +153,6 @@ class _TunedBlock(torch.autograd.Function):
         return ctx.tiles.block(rows, columns)
 
     @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> Any:
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         ctx.tiles.add_gradient(*ctx.where, weights.contiguous())
         return *(gradient for _, gradient in ctx.tiles.pending_gradients()), None, None, None
