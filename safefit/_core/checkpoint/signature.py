@@ -140,7 +140,8 @@ def _is_installed(namespace: Mapping[str, object]) -> bool:
     package = str(namespace.get("__name__")).partition(".")[0]
     file = str(namespace.get("__file__"))
     is_library = package == "safefit" or package in sys.stdlib_module_names
-    return is_library or "site-packages" in file or "dist-packages" in file
+    # Under `python -m`, a runner's file stands in `__main__`, and the user's classes carry that name too.
+    return is_library or (package != "__main__" and ("site-packages" in file or "dist-packages" in file))
 
 
 def _is_of_a_library(kind: type) -> bool:
