@@ -35,10 +35,6 @@ def frameworks_for(model: object) -> Iterator[Framework]:
     return (_framework_of(row) for row in rows if isinstance(model, loaded_classes(*row.classes)))
 
 
-def model_classes() -> tuple[type, ...]:
-    return loaded_classes(*(name for row in TABLE for name in row.classes))
-
-
 def loaded_classes(*names: str) -> tuple[type, ...]:
     """Look classes up without importing them. An object cannot be of a class whose module was never imported."""
     homes = (name.rpartition(".") for name in names)

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from safefit._api.frameworks import loaded_classes, loaded_frameworks, model_classes, started_accelerators
+from safefit._api.frameworks import frameworks_for, loaded_classes, loaded_frameworks, started_accelerators
 from safefit._core.graph import Rule, rewrite
 from safefit._core.memory.reclaim import reclaim_everything
 from safefit._core.tracebacks import unpinning
@@ -65,12 +65,10 @@ def release(*models: object) -> None:
 
 
 class _FindModels(Rule):
-    def __init__(self) -> None:
-        self._kinds = model_classes()
-        self.found = False
+    found = False
 
     def replaces(self, item: object) -> bool:
-        self.found = self.found or isinstance(item, self._kinds)
+        self.found = self.found or any(frameworks_for(item))
         return self.found
 
 

@@ -76,8 +76,9 @@ class Request:
         self.retry_options = {name: value for name, value in extras.items() if name in _RETRY}
         self.full_batch_limit = extras.get(_FULL_BATCH_LIMIT, 1024)
         optional = {k: v for k, v in {"optimizer": optimizer, "data_loader": data_loader}.items() if v is not None}
-        given = {"closure": closure, "closure_kwargs": closure_kwargs, "optimizer_kwargs": optimizer_kwargs}
-        self.for_custom_fit = given | optional | extras
+        self.for_custom_fit = dict(
+            closure=closure, closure_kwargs=closure_kwargs, optimizer_kwargs=optimizer_kwargs, **optional, **extras
+        )
 
 
 def check_request(view: ModelView, request: Request) -> None:

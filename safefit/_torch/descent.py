@@ -56,14 +56,17 @@ class Descent:
         """Compute the detached loss at the current parameters."""
         loss = self._detached(loss_and_gradients)
         if not math.isfinite(value := loss.item()):
-            raise self._rolled_back(f"the loss became {value}")
+            self._roll_back()
+            raise NotFinite(f"the loss became {value}")
         self.last_finite_loss = value
         return loss
 
     def _update(self, loss: Tensor, loss_and_gradients: Loss) -> None:
         """Step from the point just evaluated. Optimisers such as L-BFGS evaluate further points on the way."""
         self._saved.clear()
-        self._saved = [(parameter, parameter.detach().clone()) for parameter in self._parameters()]
+        self._saved = [
+            (p, p.detach().clone()) for p in held_by(each for _, each in self._optimizers) if p.requires_grad
+        ]
         known = [loss]
 
         def closure() -> Any:
@@ -76,19 +79,16 @@ class Descent:
             for reevaluates, optimizer in self._optimizers:
                 optimizer.step(closure) if reevaluates else optimizer.step()
                 known.clear()
+            if not _stayed_finite(self._saved):
+                raise NotFinite("a step made the parameters NaN or infinite")
         except Exception:
             self._roll_back()  # Some parameters may have moved and others not.
             raise
-        if not _stayed_finite(self._saved):
-            raise self._rolled_back("a step made the parameters NaN or infinite")
         clamp_(self._bounds)
         if isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(self.last_finite_loss)
         elif self._scheduler is not None:
             self._scheduler.step()
-
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for parameter in held_by(each for _, each in self._optimizers) if parameter.requires_grad]
 
     def _detached(self, loss_and_gradients: Loss) -> Tensor:
         try:
@@ -97,16 +97,13 @@ class Descent:
             # GPyTorch notices NaN in its Cholesky factorisation, before there is a loss to look at.
             if type(error).__name__ != "NanError":
                 raise
-        raise self._rolled_back("the covariance matrix became NaN")
+        self._roll_back()
+        raise NotFinite("the covariance matrix became NaN")
 
     @torch.no_grad()
     def _roll_back(self) -> None:
         for parameter, saved in self._saved:
             parameter.copy_(saved)
-
-    def _rolled_back(self, cause: str) -> NotFinite:
-        self._roll_back()
-        return NotFinite(cause)
 
 
 def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:

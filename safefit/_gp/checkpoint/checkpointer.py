@@ -60,7 +60,7 @@ class Checkpointer:
         self._view, self._run, self._ranks, self._readers, self._settings = view, run, ranks, readers, saving.settings
         self._entries: dict[str, Entry | Callable[[], Entry]] = {}
         self._file: Checkpoint | None = None
-        self._progress: Entry = {"steps": 0}
+        self.saved_steps = 0
         self._state: Entry = {}
         if not is_on:
             return
@@ -79,11 +79,7 @@ class Checkpointer:
             self._state = torch.load(io.BytesIO(saved.payload), map_location="cpu", weights_only=True)
         except Exception as error:
             raise self.refusal("it holds something other than tensors and plain values") from error
-        self._progress, self._entries = saved.progress, self._state["entries"]
-
-    @property
-    def saved_steps(self) -> int:
-        return int(self._progress["steps"])
+        self.saved_steps, self._saved_dtypes, self._entries = saved.progress["steps"], dtypes, self._state["entries"]
 
     def refusal(self, cause: str) -> ValueError:
         return ValueError(f"Cannot resume: {cause}.") if self._file is None else self._file.refusal(cause)
@@ -94,9 +90,9 @@ class Checkpointer:
         if state:
             own = state["ranks"][self._ranks.rank]
             self._return_loaders_to(own["loaders"])
-            if self._progress["dtypes"][-1] != self._dtype:
+            if self._saved_dtypes[-1] != self._dtype:
                 upcast()
-            self._dtype = self._progress["dtypes"][0]
+            self._dtype = self._saved_dtypes[0]
             restore(self._modules, state["modules"])
             restore_random_state(own["random"], self._view.device)
             run.steps = run.resumed_at = self.saved_steps

@@ -1,8 +1,7 @@
 """Finding out, on a few rows of a scratch copy, which solvers are right for a model and what they would allocate."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import UnionType
 from typing import Any
 
@@ -63,22 +62,17 @@ def survey(view: ModelView) -> Survey:
     if obstacle := _obstacle_in_types(view):
         return dataclasses.replace(shapes, obstacle=obstacle)
     found: dict[str, Any] = {}
-    with preserved_random_state(view.device), torch.no_grad(), use_keops(False), _noting_obstacle(found):
-        model, likelihood = scratch_copy((view.model, view.mll.likelihood))
-        _try_out(ExactMarginalLogLikelihood(likelihood, model).train(), found)
-    return dataclasses.replace(shapes, **found)
-
-
-@contextlib.contextmanager
-def _noting_obstacle(found: dict[str, Any]) -> Iterator[None]:
     try:
-        yield
+        with preserved_random_state(view.device), torch.no_grad(), use_keops(False):
+            model, likelihood = scratch_copy((view.model, view.mll.likelihood))
+            _try_out(ExactMarginalLogLikelihood(likelihood, model).train(), found)
     except NotImplementedError as error:
         found["obstacle"] = str(error)
     except Exception as error:  # If the fault is the model's own, the fit will meet it again and raise it.
         if is_out_of_memory(error):
             raise
         found["obstacle"] = f"it does not run on part of its rows ({type(error).__name__}: {error})"
+    return dataclasses.replace(shapes, **found)
 
 
 def _obstacle_in_types(view: ModelView) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator
 
 from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
@@ -60,9 +61,7 @@ def _status_of(result: OptimizationResult) -> str:
 
 
 def _in_plain_words(message: str | None) -> str:
-    text = (message or "done").removeprefix("`torch_minimize` stopped ").rstrip(". ")
+    text = re.sub(r"^(`torch_minimize` stopped )?(because |due to )?(after )?", "", message or "done").rstrip(". ")
     if text.startswith("CONVERGENCE"):
         return "the gradient vanished" if "GRADIENT" in text else "the loss stopped falling"
-    for connective in ("because ", "due to ", "after "):
-        text = text.removeprefix(connective)
     return text.replace("`", "")
