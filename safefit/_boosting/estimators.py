@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from safefit._boosting import upstream
-from safefit._boosting.boosters import IS_XGBOOST_3, names_accelerator
-from safefit._boosting.coding import for_prediction
-from safefit._boosting.fit import Fit
+from safefit._boosting.data.encoding import for_prediction
+from safefit._boosting.driver import Driver
 from safefit._boosting.predict import without_buffers
-from safefit._boosting.tables import is_dask
+from safefit._core.checkpoint.file import CheckpointPath
 from safefit._core.errors import warn
-from safefit._core.memory.sizes import MemoryLimit
+from safefit._core.memory.sizes import MemoryLimit, parse_limit
 from safefit._core.tracebacks import unpinning
+from safefit._tables.arrays import is_dask
+from safefit._tables.frames import Frame
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+# The name of one of XGBoost's objectives, or a function from labels and margins to gradients and Hessians.
+Objective = str | Callable[..., tuple[Any, Any]] | None
 
-_ADDED_TO_FIT = "checkpoint", "checkpoint_every"
 _DIFFERENCES = """
 
     It takes every argument of `xgboost.{name}`, grows the same trees, and differs in these ways:
@@ -34,6 +36,18 @@ _DIFFERENCES = """
         memory_limit: Extra working memory that `fit` may take: bytes, a string such as "512MiB", or a float in
             (0, 1] as a share of what is free. None is a safe share of what is free.
         to_cpu: Pass False to leave the booster on the device that it trained on.
+        **kwargs: The other parameters of `xgboost.{name}`.
+
+    Returns:
+        An unfitted estimator. Its `fit` returns the estimator itself.
+
+    Raises:
+        MemoryBudgetError: From `fit`, if no way of training fits. The estimator is then as it was.
+        ValueError: From `fit`, for a malformed `memory_limit` or batch, or the checkpoint of another fit.
+
+    Example:
+        model = safefit.{name}(max_depth=8, memory_limit="2G").fit(X, y{qid})
+        print(model.predict(X), safefit.report(model))
     """
 
 
@@ -63,23 +77,24 @@ def _positional_as_in(upstream_method: Callable[..., object]) -> Callable[[Metho
 def _safe(upstream_fit: Callable[..., Any]) -> Any:
     """Wrap a `fit`, keeping its signature: scikit-learn reads it to find `sample_weight` and to route metadata."""
     own, X, y, *options = inspect.signature(upstream_fit).parameters.values()
-    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _ADDED_TO_FIT]
+    added = [inspect.Parameter(name, y.KEYWORD_ONLY, default=None) for name in ("checkpoint", "checkpoint_every")]
     signature = inspect.Signature([own, X, y.replace(default=None), *options, *added])
 
     @functools.wraps(upstream_fit)
-    def fit(self: Any, **arguments: Any) -> Any:
+    def fit(
+        self: "XGBRegressor",
+        *,
+        checkpoint: CheckpointPath = None,
+        checkpoint_every: int | None = None,
+        **arguments: Any,
+    ) -> upstream.XGBModel:
         signature.bind(self, **arguments)
-        path, every = (arguments.pop(name, None) for name in _ADDED_TO_FIT)
         if isinstance(self.callbacks, Iterator):  # XGBoost reads them once, and safefit several times.
             self.callbacks = list(self.callbacks)
-        if is_dask(arguments["X"]):
-            if not IS_XGBOOST_3:
-                raise ImportError("Training on Dask needs XGBoost 3.0 or later. Run: pip install --upgrade xgboost")
-            from safefit._boosting.cluster.fit import ClusterFit
-
-            ClusterFit(self, {"y": None} | arguments, path, every).run()
-        else:
-            Fit(self, upstream_fit, arguments, path, every).run()
+        arguments.setdefault("verbose", signature.parameters["verbose"].default)
+        Driver(self, upstream_fit, arguments, checkpoint, checkpoint_every).fit(
+            parse_limit(self.memory_limit), self.to_cpu
+        )
         return self
 
     fit.__signature__ = signature  # type: ignore[attr-defined]
@@ -88,9 +103,9 @@ def _safe(upstream_fit: Callable[..., Any]) -> Any:
 
 def _bufferless(upstream_method: Method) -> Method:
     @functools.wraps(upstream_method)
-    def method(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: upstream.XGBModel, X: Frame, *args: object, **kwargs: Any) -> Any:
         if is_dask(X):
-            from safefit._boosting.cluster.collections import mapped
+            from safefit._boosting.dask.collections import mapped
 
             _, _, *options = inspect.signature(upstream_method).bind(self, X, *args, **kwargs).arguments.items()
             return mapped(self, upstream_method.__name__, X, dict(options))
@@ -112,20 +127,22 @@ class _Safe:
         super().__init_subclass__(**kwargs)
         if cls.__module__ == __name__:
             cls.__module__ = "safefit"  # Pickles name only public names.
-            cls.__doc__ = (cls.__doc__ or "") + _DIFFERENCES.format(name=cls.__name__)
+            cls.__doc__ = (cls.__doc__ or "") + _DIFFERENCES.format(
+                name=cls.__name__, qid=", qid=qid" * issubclass(cls, upstream.XGBRanker)
+            )
             for name in ("predict", "predict_proba", "apply"):
                 if hasattr(cls, name) and _Safe in cls.__bases__:  # A forest inherits these.
                     setattr(cls, name, _bufferless(getattr(cls, name)))
 
     def _get_doc_link(self) -> str:
-        """The link in scikit-learn's HTML view: to the page of the XGBoost class that this one stands for."""
+        """Link scikit-learn's HTML view to the page of the XGBoost class that this one stands for."""
         kind = type(self)
         if kind.__module__ == "safefit":
             kind = getattr(upstream, kind.__name__)
         return str(upstream.XGBModel._get_doc_link(object.__new__(kind)))
 
     def get_xgb_params(self) -> dict[str, Any]:
-        """The parameters for the native library, which knows nothing of safefit's."""
+        """Give the parameters for the native library, which knows nothing of safefit's."""
         parameters = super().get_xgb_params()  # type: ignore[misc]
         return {name: value for name, value in parameters.items() if name not in ("memory_limit", "to_cpu")}
 
@@ -133,7 +150,12 @@ class _Safe:
         """Set parameters. A fitted booster stays on the CPU unless `device` is among them."""
         super().set_params(**params)  # type: ignore[misc]
         # Upstream sends every parameter to the booster again, `device` included.
-        if self.__sklearn_is_fitted__() and self.to_cpu and "device" not in params and names_accelerator(self.device):
+        if (
+            self.__sklearn_is_fitted__()
+            and self.to_cpu
+            and "device" not in params
+            and upstream.names_accelerator(self.device)
+        ):
             self.get_booster().set_param({"device": "cpu"})
         return self
 
@@ -145,7 +167,7 @@ class XGBClassifier(_Safe, upstream.XGBClassifier):
     def __init__(
         self,
         *,
-        objective: Any = "binary:logistic",
+        objective: Objective = "binary:logistic",
         memory_limit: MemoryLimit = None,
         to_cpu: bool = True,
         **kwargs: Any,
@@ -163,7 +185,7 @@ class XGBRegressor(_Safe, upstream.XGBRegressor):
     def __init__(
         self,
         *,
-        objective: Any = "reg:squarederror",
+        objective: Objective = "reg:squarederror",
         memory_limit: MemoryLimit = None,
         to_cpu: bool = True,
         **kwargs: Any,
@@ -179,7 +201,12 @@ class XGBRanker(_Safe, upstream.XGBRanker):
 
     @_positional_as_in(upstream.XGBRanker.__init__)
     def __init__(
-        self, *, objective: str = "rank:ndcg", memory_limit: MemoryLimit = None, to_cpu: bool = True, **kwargs: Any
+        self,
+        *,
+        objective: str = "rank:ndcg",
+        memory_limit: MemoryLimit = None,
+        to_cpu: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(objective=objective, **kwargs)
         self.memory_limit, self.to_cpu = memory_limit, to_cpu
@@ -187,7 +214,7 @@ class XGBRanker(_Safe, upstream.XGBRanker):
     fit = _safe(upstream.XGBRanker.fit)
 
     @functools.wraps(upstream.XGBRanker.score)
-    def score(self, X: Any, y: Any) -> float:
+    def score(self, X: Frame, y: Frame) -> float:
         return super().score(for_prediction(self, X, in_place=False), y)
 
 
@@ -206,12 +233,15 @@ class XGBRFClassifier(XGBClassifier, upstream.XGBRFClassifier):
         to_cpu: bool = True,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(
-            learning_rate=learning_rate, subsample=subsample, colsample_bynode=colsample_bynode, reg_lambda=reg_lambda
+        super().__init__(
+            learning_rate=learning_rate,
+            subsample=subsample,
+            colsample_bynode=colsample_bynode,
+            reg_lambda=reg_lambda,
+            memory_limit=memory_limit,
+            to_cpu=to_cpu,
+            **kwargs,
         )
-        super().__init__(memory_limit=memory_limit, to_cpu=to_cpu, **kwargs)
-
-    fit = _safe(upstream.XGBRFClassifier.fit)
 
 
 class XGBRFRegressor(XGBRegressor, upstream.XGBRFRegressor):
@@ -229,9 +259,12 @@ class XGBRFRegressor(XGBRegressor, upstream.XGBRFRegressor):
         to_cpu: bool = True,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(
-            learning_rate=learning_rate, subsample=subsample, colsample_bynode=colsample_bynode, reg_lambda=reg_lambda
+        super().__init__(
+            learning_rate=learning_rate,
+            subsample=subsample,
+            colsample_bynode=colsample_bynode,
+            reg_lambda=reg_lambda,
+            memory_limit=memory_limit,
+            to_cpu=to_cpu,
+            **kwargs,
         )
-        super().__init__(memory_limit=memory_limit, to_cpu=to_cpu, **kwargs)
-
-    fit = _safe(upstream.XGBRFRegressor.fit)

@@ -1,20 +1,19 @@
 """What the shared entry points do with XGBoost's models. The heavy modules load on first use."""
 
-from xgboost import XGBModel
-
 from safefit._boosting.boosters import Release, ToCpu
+from safefit._boosting.upstream import XGBModel
 from safefit._core.framework import Framework
 from safefit._core.graph import Rule
 from safefit._core.memory.sizes import Limit, MemoryLimit, parse_limit
 from safefit._core.reporting.plan import Plan
 from safefit._core.reporting.results import Prediction
+from safefit._tables.arrays import is_dask
 
 
 class Boosting(Framework):
     def plan(self, model: object, X: object, y: object, eval_set: object, memory_limit: MemoryLimit) -> Plan | None:
-        from safefit._boosting.data import Data
-        from safefit._boosting.planner import Planner
-        from safefit._boosting.tables import is_dask
+        from safefit._boosting.data.datasets import Datasets
+        from safefit._boosting.planning.ladder import Ladder
 
         if not isinstance(model, XGBModel):
             return None
@@ -23,10 +22,10 @@ class Boosting(Framework):
         limit = parse_limit(getattr(model, "memory_limit", None) if memory_limit is None else memory_limit)
         arguments = {"X": X, "y": y, "eval_set": eval_set}
         if is_dask(X):
-            from safefit._boosting.cluster.fit import ClusterFit
+            from safefit._boosting.dask.plan import ClusterPlan
 
-            return ClusterFit(model, arguments, None, None).plan(limit)
-        return Planner(model, Data(model, arguments), limit).plan()
+            return ClusterPlan(model, arguments, limit).fullest_worker
+        return Ladder(model, Datasets(model, arguments), limit).plan()
 
     def predict(
         self, model: object, X: object, noisy: bool, variance: bool, limit: Limit, progress: bool | str

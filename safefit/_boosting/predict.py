@@ -2,25 +2,22 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
-import scipy.sparse
 import xgboost
 
-from safefit._boosting import upstream
 from safefit._boosting.boosters import with_own_booster
-from safefit._boosting.coding import categories_for, to_codes
-from safefit._boosting.sources import is_batches
-from safefit._boosting.tables import in_native_byte_order, is_dask, is_readable, split_qid
+from safefit._boosting.data import encoding, sources
+from safefit._boosting.upstream import XGBModel, XGBRanker
 from safefit._core.backoff import Chunks
 from safefit._core.memory.host import HOST
 from safefit._core.memory.sizes import MIB, Limit
 from safefit._core.reporting.results import Prediction
 from safefit._core.run import Run
-from safefit._tables.arrays import forget_pages, rows_of
+from safefit._tables.arrays import forget_pages, in_native_byte_order, is_batches, is_dask, rows_of
 from safefit._tables.conversion import as_column, as_table, to_numpy
-from safefit._tables.frames import library_of
+from safefit._tables.frames import Frame, library_of
+from safefit._tables.values import is_sparse
 
 # A chunk may be converted twice on its way in, and its margins are copied on their way out.
 _BYTES_A_VALUE = 24
@@ -29,14 +26,15 @@ _LARGEST_CHUNK = 64 * MIB
 _NEGLIGIBLE_VALUES = 256
 # A thread's heap keeps what it has freed. From here on that matters, and copying the model is quick beside predicting.
 _WORTH_A_COPY = 2**18
-_ONE_TABLE = "Predictions take one table. Call predict on the X of each batch."
 
 
-def without_buffers(estimator: Any, X: Any, predict: Callable[[Any, Any], Any]) -> Any:
-    """`predict(estimator, X)`. A booster keeps its last result for each thread, so this uses a thread or a booster
-    that then ends. `Booster.reset` would free the result too, but is not safe beside other threads."""
-    if isinstance(X, list | tuple) and X and is_batches(X):
-        raise TypeError(_ONE_TABLE)
+def without_buffers(estimator: XGBModel, X: Frame, predict: Callable[[XGBModel, Frame], np.ndarray]) -> np.ndarray:
+    """Call `predict(estimator, X)` on a thread or a booster that then ends.
+
+    A booster keeps its last result for each thread. `Booster.reset` would free that too, but is not safe beside
+    other threads.
+    """
+    _require_one_table(X)
     X = in_native_byte_order(X)
     rows = X.shape[0] if getattr(X, "shape", None) else len(X) if isinstance(X, list | tuple) else _WORTH_A_COPY
     values = rows * max(1, vars(estimator).get("n_classes_", 0) - 1)
@@ -44,29 +42,28 @@ def without_buffers(estimator: Any, X: Any, predict: Callable[[Any, Any], Any]) 
         return predict(estimator, X)
     if values > _WORTH_A_COPY or estimator.booster == "gblinear":
         return predict(with_own_booster(estimator), X)
-    configuration = xgboost.get_config()  # It belongs to the thread, too.
-
-    def work() -> Any:
-        xgboost.set_config(**configuration)
-        return predict(estimator, X.tocsr() if scipy.sparse.issparse(X) else X)
-
-    with ThreadPoolExecutor(1, "safefit-predict") as thread:
-        return thread.submit(work).result()
+    config = xgboost.get_config()  # It belongs to the thread, too.
+    with ThreadPoolExecutor(1, "safefit-predict", lambda: xgboost.set_config(**config)) as thread:
+        return thread.submit(predict, estimator, X.tocsr() if is_sparse(X) else X).result()
 
 
-def predict_in_chunks(model: Any, X: Any, limit: Limit, progress: bool | str) -> Prediction:
+def predict_in_chunks(model: XGBModel, X: object, limit: Limit, progress: bool | str) -> Prediction:
+    """Predict inside the limit, from the model's columns of `X`: by name where both have names."""
     if is_dask(X):
         return Prediction(model.predict(X), None)
-    booster, table = model.get_booster(), _features_in(X, model)
+    _require_one_table(X)
+    booster = model.get_booster()
+    table = sources.split_qid(as_table(X, names=(names := booster.feature_names)), isinstance(model, XGBRanker))[0]
+    table = as_column(table, names[0] if names else None) if len(table.shape) == 1 else table
     if len(table.shape) != 2 or table.shape[1] != booster.num_features():
         raise ValueError(f"X has shape {tuple(table.shape)}, but the model takes {booster.num_features()} columns.")
-    categories = categories_for(model, table)
+    categories = encoding.categories_for(model, table)
 
     def predict_rows(start: int, stop: int) -> np.ndarray:
         rows = in_native_byte_order(rows_of(table, start, stop))
-        if library_of(rows) and not is_readable(rows):  # Before 3.0, XGBoost reads only pandas' names.
+        if library_of(rows) and not sources.is_readable(rows):  # Before 3.0, XGBoost reads only pandas' names.
             rows = to_numpy(rows, "X")
-        return model.predict(to_codes(rows, categories) if categories else rows)
+        return model.predict(encoding.to_codes(rows, categories) if categories else rows)
 
     classes = getattr(model, "n_classes_", 1)
     row = _BYTES_A_VALUE * (table.shape[1] + classes)
@@ -82,11 +79,6 @@ def predict_in_chunks(model: Any, X: Any, limit: Limit, progress: bool | str) ->
     return Prediction(mean, None)
 
 
-def _features_in(X: Any, model: upstream.XGBModel) -> Any:
-    """The model's columns of `X`, by name where both have names. A vector is one column."""
+def _require_one_table(X: object) -> None:
     if isinstance(X, list | tuple) and X and is_batches(X):
-        raise TypeError(_ONE_TABLE)
-    table = as_table(X, names=(names := model.get_booster().feature_names))
-    if len(table.shape) == 1:
-        return as_column(table, names[0] if names else None)
-    return split_qid(table)[0] if isinstance(model, upstream.XGBRanker) else table
+        raise TypeError("Predictions take one table. Call predict on the X of each batch.")

@@ -1,10 +1,44 @@
-"""Reading a table a few rows at a time, without keeping a memmap resident."""
+"""Telling the kinds of table apart, and reading one a few rows at a time without keeping a memmap resident."""
 
 import contextlib
 import mmap
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import numpy as np
+
+
+class Table(Protocol):
+    """Anything with rows: an array, a tensor, a sparse matrix, or a frame of pandas, polars or Arrow."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def is_dask(item: object) -> bool:
+    return hasattr(type(item), "__dask_graph__")
+
+
+def is_batches(item: object) -> bool:
+    """Tell batches from a table, and from one (X, y) pair."""
+    if isinstance(item, tuple | list):
+        first = item[0] if item else None
+        # Either element may be the table, so that (y, X) gets the error that says so.
+        return not item or (isinstance(first, tuple | list) and any(len(np.shape(part)) == 2 for part in first[:2]))
+    return isinstance(item, Iterable) and not isinstance(item, str | dict) and not hasattr(item, "shape")
+
+
+def on_host(item: Any) -> Any:
+    """Copy a CuPy or cuDF object to the host. Anything else is returned as it is."""
+    library = type(item).__module__.partition(".")[0]
+    return item.get() if library == "cupy" else item.to_pandas() if library == "cudf" else item
+
+
+def in_native_byte_order(table: object) -> Any:
+    """Convert an array of the other byte order, as from a FITS file, whose bytes native code would misread."""
+    if isinstance(table, np.ndarray) and not table.dtype.isnative:
+        return table.astype(table.dtype.newbyteorder())
+    return table
 
 
 def rows_of(table: Any, start: int, stop: int) -> Any:
@@ -12,8 +46,8 @@ def rows_of(table: Any, start: int, stop: int) -> Any:
     return getattr(table, "iloc", table)[start:stop]
 
 
-def mapping_of(table: Any) -> mmap.mmap | None:
-    """The file mapping behind a memmap or a view of one, unless it is copy-on-write and so holds changes of its own."""
+def mapping_of(table: object) -> mmap.mmap | None:
+    """Find the file mapping behind a memmap or its view, unless it is copy-on-write and holds changes of its own."""
     while isinstance(table, np.ndarray):
         if isinstance(table.base, mmap.mmap):
             return table.base if getattr(table, "mode", "c") != "c" else None
@@ -21,7 +55,7 @@ def mapping_of(table: Any) -> mmap.mmap | None:
     return None
 
 
-def forget_pages(table: Any) -> None:
+def forget_pages(table: object) -> None:
     """Drop what has been read of a memmap, which stays resident until the kernel is told that the file will do."""
     if (mapping := mapping_of(table)) is not None and hasattr(mmap, "MADV_DONTNEED"):
         with contextlib.suppress(OSError):

@@ -11,14 +11,14 @@ class ColumnOrder:
     """Gives the frames in each place of a batch, such as its inputs or targets, the columns of the first one there.
 
     Attributes:
-        names: For each place, the names that are known. They may be set beforehand.
+        names: For each place, the names that are known. Those of the first place may be given.
     """
 
-    def __init__(self) -> None:
-        self.names: dict[int, list[str]] = {}
+    def __init__(self, first: list[str] | None = None) -> None:
+        self.names = {0: first} if first else {}
 
-    def table(self, item: Any, place: int, what: str) -> Any:
-        """Element `place` of a batch, as a table with its columns in order. An error calls it `what`."""
+    def table(self, item: object, place: int, what: str) -> Any:
+        """Make element `place` of a batch a table with its columns in order. An error calls it `what`."""
         table = as_table(item, what)
         if place not in self.names:
             self.names |= {place: names} if (names := names_of(table)) else {}
@@ -34,6 +34,6 @@ class ColumnOrder:
 
 
 def swap_hint(shapes: Sequence[Sequence[int]]) -> str:
-    """A sentence for an error, if the shapes of a batch's first two elements look like those of (y, X)."""
+    """Write a sentence for an error, if the shapes of a batch's first two elements look like those of (y, X)."""
     first, second = (shape[-1] if len(shape) > 1 else 1 for shape in shapes[:2])
     return " If the batch is (y, X), swap them." if second > first or len(shapes[1]) > len(shapes[0]) else ""

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from safefit._tables.frames import Frame, column_of, library_of, listed, with_columns
+from safefit._tables.frames import Frame, Label, library_of, listed, with_columns, wrapped
 
 # A list, or a pandas Index or an array, whose dtype XGBoost insists on when it predicts.
 Levels: TypeAlias = Any
@@ -18,14 +18,14 @@ class UnknownCategoryError(ValueError):
     """The code for a categorical value cannot be known."""
 
 
-def categorical_labels(table: Any) -> list[Any]:
-    """The labels of a frame's categorical columns. Other tables have none."""
-    schema = nw.from_native(table, eager_only=True).schema if library_of(table) else {}
+def categorical_labels(table: object) -> list[Label]:
+    """List the labels of a frame's categorical columns. Other tables have none."""
+    schema = wrapped(table).schema if library_of(table) else {}
     return [label for label, dtype in schema.items() if isinstance(dtype, nw.Categorical | nw.Enum)]
 
 
-def categories_of(table: Any) -> dict[Any, Levels]:
-    """The levels of each categorical column, in the order of their codes."""
+def categories_of(table: object) -> dict[Label, Levels]:
+    """Read the levels of each categorical column, in the order of their codes."""
     return {label: _levels_and_codes(table, label)[0] for label in categorical_labels(table)}
 
 
@@ -34,27 +34,27 @@ def as_list(levels: Levels) -> list[Any]:
 
 
 def united(known: Levels, found: Levels) -> Levels:
-    """The levels of both: in their order if that is the same, and else sorted."""
+    """Merge two sets of levels: in their order if that is the same, and else sorted."""
     if as_list(known) == as_list(found):
         return known
     return sorted({*known, *found}) if isinstance(known, list) else known.union(found)
 
 
-def codes_of(frame: Frame, label: Any, levels: Levels | None = None) -> np.ndarray:
-    """Each row's position in `levels`, or else in the column's own, as float32 with NaN for nulls."""
+def codes_of(frame: Frame, label: Label, levels: Levels | None = None) -> np.ndarray:
+    """Find each row's position in `levels`, or else in the column's own, as float32 with NaN for nulls."""
     codes = _levels_and_codes(frame, label)[1] if levels is None else _recoded(frame, label, levels)
     return np.where(codes == _NULL, np.float32("nan"), codes.astype(np.float32))
 
 
-def with_categories(frame: Frame, categories: Mapping[Any, Levels]) -> Frame:
-    """A shallow copy of the frame, in which these columns have exactly these levels.
+def with_categories(frame: Frame, categories: Mapping[Label, Levels]) -> Frame:
+    """Make a shallow copy of the frame, in which these columns have exactly these levels.
 
     Raises:
         UnknownCategoryError: If a row holds any other value.
     """
     if not categories:
         return frame
-    library, module = library_of(frame), nw.get_native_namespace(nw.from_native(frame, eager_only=True))
+    library, module = library_of(frame), nw.get_native_namespace(wrapped(frame))
     columns = {}
     for label, levels in categories.items():
         codes = _recoded(frame, label, levels)
@@ -69,9 +69,9 @@ def with_categories(frame: Frame, categories: Mapping[Any, Levels]) -> Frame:
     return with_columns(frame, columns)
 
 
-def _levels_and_codes(frame: Frame, label: Any) -> tuple[Levels, np.ndarray]:
-    """narwhals does not give a column's codes, and pandas has to work without Arrow."""
-    column = column_of(frame, label)
+def _levels_and_codes(frame: Frame, label: Label) -> tuple[Levels, np.ndarray]:
+    """Read a column's own. narwhals does not give its codes, and pandas has to work without Arrow."""
+    column = wrapped(frame).get_column(label)
     if library_of(frame) == "pandas" and column.to_native().dtype == "category":
         values = column.to_native().array
         return values.categories, values.codes
@@ -79,7 +79,7 @@ def _levels_and_codes(frame: Frame, label: Any) -> tuple[Levels, np.ndarray]:
     return values.dictionary.to_pylist(), values.indices.cast("int32").fill_null(_NULL).to_numpy()
 
 
-def _recoded(frame: Frame, label: Any, levels: Levels) -> np.ndarray:
+def _recoded(frame: Frame, label: Label, levels: Levels) -> np.ndarray:
     own, codes = _levels_and_codes(frame, label)
     if (own := as_list(own)) == (levels := as_list(levels)):
         return codes.astype(np.int32)

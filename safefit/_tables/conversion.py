@@ -42,14 +42,14 @@ def as_table(X: Any, what: str = "X", names: Sequence[str] | None = None) -> Any
     return array
 
 
-def as_column(vector: Any, name: str | None) -> Any:
+def as_column(vector: object, name: str | None) -> Any:
     """Make a vector a table of one column. A Series becomes a frame, to keep its categories."""
     if isinstance(series := nw.from_native(vector, series_only=True, pass_through=True), nw.Series):
         return series.alias(name or "0").to_frame().to_native()
     return to_numpy(vector, "X")[:, None]
 
 
-def to_numpy(item: Any, what: str) -> np.ndarray:
+def to_numpy(item: object, what: str) -> np.ndarray:
     """Convert a table or a column to an array of numbers, with NaN for nulls. It may share the item's memory.
 
     Raises:

@@ -1,24 +1,31 @@
 """The frames of pandas, polars and Arrow, through narwhals. Functions take and return the library's own objects."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals import Series
 from narwhals.dependencies import is_pandas_dataframe, is_polars_dataframe, is_polars_lazyframe, is_pyarrow_table
 
 # None of the three libraries is a dependency, so their types cannot be named.
 Frame: TypeAlias = Any
+# The label of a column. narwhals types it as a string, which in pandas it need not be.
+Label: TypeAlias = Any
 Library = Literal["pandas", "polars", "pyarrow"]
 
 NUMERIC_KINDS = "biuf"
 
 
 def library_of(table: object) -> Library | None:
-    """The library of a frame, or None for anything else. A frame that repeats a name can be read only as an array."""
+    """Name a frame's library, or give None. A frame that repeats a name can be read only as an array."""
     if is_pandas_dataframe(table):
         return "pandas" if table.columns.is_unique else None
     return "polars" if is_polars_dataframe(table) else "pyarrow" if is_pyarrow_table(table) else None
+
+
+def wrapped(frame: Frame) -> nw.DataFrame[Any]:
+    return nw.from_native(frame, eager_only=True)
 
 
 def collected(table: Frame) -> Frame:
@@ -30,17 +37,17 @@ def in_library(frame: Frame, library: Library) -> Frame:
     """Convert a frame, unless it belongs to that library already."""
     if library_of(frame) == library:
         return frame
-    wrapped = nw.maybe_reset_index(nw.from_native(frame, eager_only=True))  # Arrow would make a column of an index.
-    return {"pandas": wrapped.to_pandas, "polars": wrapped.to_polars, "pyarrow": wrapped.to_arrow}[library]()
+    view = nw.maybe_reset_index(wrapped(frame))  # Arrow would make a column of an index.
+    return {"pandas": view.to_pandas, "polars": view.to_polars, "pyarrow": view.to_arrow}[library]()
 
 
-def labels_of(frame: Frame) -> list[Any]:
-    """The labels of a frame's columns, which in pandas need not be strings."""
-    return nw.from_native(frame, eager_only=True).columns
+def labels_of(frame: Frame) -> list[Label]:
+    """List the labels of a frame's columns, which in pandas need not be strings."""
+    return wrapped(frame).columns
 
 
 def names_of(table: object) -> list[str] | None:
-    """The names of the columns, if the table is a frame and all of them are strings."""
+    """List the names of the columns, if the table is a frame and all of them are strings."""
     labels = labels_of(table) if library_of(table) else []
     return list(map(str, labels)) if labels and all(isinstance(label, str) for label in labels) else None
 
@@ -63,36 +70,27 @@ def by_name(table: Frame, names: Sequence[str] | None, what: str) -> Frame:
             f"{what} lacks the column(s) {listed(missing)}. The model takes {len(names)} columns, matched by name, "
             f"and this has {listed(labels)}. Add or rename them, or pass an array to match by position."
         )
-    return nw.from_native(table, eager_only=True)[list(names)].to_native()
+    return wrapped(table)[list(names)].to_native()
 
 
-def column_of(frame: Frame, label: Any) -> nw.Series[Any]:
-    return nw.from_native(frame, eager_only=True).get_column(label)
-
-
-def columns_in(frame: Frame) -> Iterator[nw.Series[Any]]:
-    return nw.from_native(frame, eager_only=True).iter_columns()
-
-
-def with_columns(frame: Frame, columns: Mapping[Any, object]) -> Frame:
-    """A shallow copy of the frame, with these columns replaced by arrays of the same length."""
-    wrapped = nw.from_native(frame, eager_only=True)
-    series = [nw.new_series(label, values, backend=wrapped.implementation) for label, values in columns.items()]
-    return wrapped.with_columns(series).to_native() if series else frame
+def with_columns(frame: Frame, columns: Mapping[Label, object]) -> Frame:
+    """Make a shallow copy of the frame, with these columns replaced by arrays of the same length."""
+    view = wrapped(frame)
+    series = [nw.new_series(label, values, backend=view.implementation) for label, values in columns.items()]
+    return view.with_columns(series).to_native() if series else frame
 
 
 def concatenate(frames: Sequence[Frame]) -> Frame:
     """Join frames of one library, with the same columns and categories. Numbers whose types differ become floats."""
-    wrapped = [nw.from_native(frame, eager_only=True) for frame in frames]
-    schemas = [frame.schema for frame in wrapped]
-    mixed = [label for label, dtype in schemas[0].items() if any(schema[label] != dtype for schema in schemas)]
-    if mixed:
-        wrapped = [frame.with_columns(frame.get_column(each).cast(nw.Float64) for each in mixed) for frame in wrapped]
-    return nw.concat(wrapped).to_native()
+    views = list(map(wrapped, frames))
+    schemas = [view.schema for view in views]
+    if mixed := [label for label, dtype in schemas[0].items() if any(schema[label] != dtype for schema in schemas)]:
+        views = [view.with_columns(view.get_column(label).cast(nw.Float64) for label in mixed) for view in views]
+    return nw.concat(views).to_native()
 
 
-def numbers_in(column: nw.Series[Any]) -> np.ndarray:
-    """A column's values as numbers, with NaN for nulls.
+def numbers_in(column: Series[Any]) -> np.ndarray:
+    """Convert a column's values to numbers, with NaN for nulls.
 
     Raises:
         ValueError: If it holds something else. Times count as that, since their unit differs between libraries.
@@ -110,14 +108,14 @@ def numbers_in(column: nw.Series[Any]) -> np.ndarray:
 
 
 def frame_to_numpy(frame: Frame) -> np.ndarray:
-    """A frame's values in one numeric array."""
-    wrapped = nw.from_native(frame, eager_only=True)
-    dtypes = wrapped.schema.dtypes()
+    """Gather a frame's values in one numeric array."""
+    view = wrapped(frame)
+    dtypes = view.schema.dtypes()
     # One call for all columns is far quicker, where it gives numbers and not objects.
     is_uniform = all(dtype.is_numeric() and dtype == dtypes[0] for dtype in dtypes)
-    if is_uniform and (values := wrapped.to_numpy()).dtype.kind in NUMERIC_KINDS:
+    if is_uniform and (values := view.to_numpy()).dtype.kind in NUMERIC_KINDS:
         return values
-    return np.column_stack([numbers_in(column) for column in wrapped.iter_columns()])
+    return np.column_stack([numbers_in(column) for column in view.iter_columns()])
 
 
 def listed(items: Sequence[Hashable], most: int = 8) -> str:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import safefit
-from safefit._boosting import planning
+from safefit._boosting.planning import routes
 from tests.support.versions import has
 
 SMALL = {"n_estimators": 4, "n_jobs": 1, "random_state": 0}
@@ -22,9 +22,9 @@ def force(monkeypatch, matrix, chunk_bytes=20_000):
     """Take this route, whatever the budget. Real budgets reach it only with far more data."""
     if matrix == "pages" and not has(xgboost="3.0"):
         pytest.skip("paging needs XGBoost 3.0")
-    route = planning.Route(matrix, None, chunk_bytes)
-    monkeypatch.setattr(planning, "_routes", lambda *_: [route])
-    monkeypatch.setattr("safefit._boosting.planner.Planner._is_plainly_inside", lambda _: False)
+    route = routes.Route(matrix, None, chunk_bytes)
+    monkeypatch.setattr(routes, "_routes", lambda *_: [route])
+    monkeypatch.setattr("safefit._boosting.planning.ladder.Ladder._is_plainly_inside", lambda _: False)
 
 
 def assert_same_trees(ours, theirs):

@@ -7,7 +7,7 @@ import xgboost
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
 import safefit
-from safefit._boosting.saved_rounds import SavedRounds
+from safefit._boosting.checkpoint.store import BoosterCheckpoint
 from tests.boosting.problems import SMALL, assert_same_trees, batches_of, force, table
 from tests.support.versions import has
 
@@ -228,7 +228,9 @@ def test_any_early_stopping_gets_its_own_result_from_a_finished_fit(path):
 def test_what_an_older_file_did_not_record_counts_as_unchanged(path, monkeypatch):
     model = safefit.XGBRegressor(objective=squared, callbacks=[Crash()], **SMALL)
     with monkeypatch.context() as patch:
-        patch.setattr(SavedRounds, "_write", functools.partialmethod(_without_additions, SavedRounds._write))
+        patch.setattr(
+            BoosterCheckpoint, "_write", functools.partialmethod(_without_additions, BoosterCheckpoint._write)
+        )
         model.fit(X, y, checkpoint=path)
     assert safefit.report(model.set_params(callbacks=None).fit(X, y, checkpoint=path)).resumed_at == 4
 

@@ -50,10 +50,13 @@ def data(client):
     return both
 
 
-def shifts_left(client):
-    from safefit._boosting.cluster import worker
+def monitors_left(client):
+    from safefit._boosting.dask.worker import Monitor
 
-    return sum(client.run(lambda: len(worker._SHIFTS)).values())
+    def count(dask_worker):
+        return sum(isinstance(plugin, Monitor) for plugin in dask_worker.plugins.values())
+
+    return sum(client.run(count).values())
 
 
 @pytest.mark.parametrize("name", ["XGBRegressor", "XGBClassifier"])
@@ -67,7 +70,7 @@ def test_it_ends_as_an_ordinary_estimator(name, client, data):
     )
     report = safefit.report(loaded)
     assert (type(loaded), report.strategy, report.steps) == (getattr(safefit, name), "XGBoost, on 2 Dask worker(s)", 8)
-    assert shifts_left(client) == 0
+    assert monitors_left(client) == 0
 
 
 def test_predictions_stay_lazy():
@@ -127,7 +130,7 @@ def test_bad_input_leaves_the_cluster_usable(client, data):
     for row in (0, 1999):
         with pytest.raises(ValueError, match="Label contains NaN"):
             safefit.XGBRegressor().fit(data[0], np.where(np.arange(2000) == row, np.nan, y))
-    assert shifts_left(client) == 0
+    assert monitors_left(client) == 0
 
 
 def test_independent_fits_share_the_memory_and_keep_none(client):
@@ -161,7 +164,21 @@ def test_a_finished_checkpoint_answers_only_its_own_call(client, data, tmp_path)
     resumed, expected = fit(0.5, 2, checkpoint=path), fit(0.5, 2)
     assert safefit.report(resumed).resumed_at == resumed.get_booster().num_boosted_rounds() == 3
     np.testing.assert_allclose(resumed.predict(X), expected.predict(X), atol=1e-5)
-    assert shifts_left(client) == 0
+    assert monitors_left(client) == 0
+
+
+def test_a_resumed_fit_counts_its_saved_trees(client, data, tmp_path):
+    def fit(rounds, limit):
+        model = safefit.XGBRegressor(n_estimators=rounds, max_depth=9, learning_rate=0.01, memory_limit=limit)
+        return model.set_params(max_bin=16, early_stopping_rounds=999).fit(
+            *data, eval_set=[data], verbose=False, checkpoint=tmp_path / "fit.ckpt"
+        )
+
+    nodes = sum(tree.count("\n") for tree in fit(100, None).get_booster().get_dump())
+    assert 320 * nodes > 10 * 2**20  # The saved trees alone outgrow the limit, and five more would not.
+    with pytest.warns(safefit.FallbackWarning, match="stopped after 101 of 105"):
+        model = fit(105, "10MiB")
+    assert (safefit.report(model).status, safefit.report(model).steps) == ("stopped", 101)
 
 
 def test_a_lost_worker_is_an_error_and_the_fit_resumes(client, data, tmp_path):
@@ -183,5 +200,5 @@ def test_a_lost_worker_is_an_error_and_the_fit_resumes(client, data, tmp_path):
         safefit.XGBRegressor(callbacks=[Die()], **FEW).fit(*inputs, checkpoint=path, checkpoint_every=4)
     client.wait_for_workers(2)
     resumed = safefit.XGBRegressor(**FEW).fit(*lazy(), checkpoint=path)
-    assert (safefit.report(resumed).resumed_at, shifts_left(client)) == (4, 0)
+    assert (safefit.report(resumed).resumed_at, monitors_left(client)) == (4, 0)
     np.testing.assert_allclose(resumed.predict(X), expected.predict(X), atol=1e-5)

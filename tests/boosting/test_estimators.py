@@ -232,7 +232,7 @@ def test_they_can_be_assigned_over_upstreams_names(monkeypatch):
 
 
 def test_a_call_that_cannot_be_planned_goes_to_xgboost_with_a_warning(monkeypatch):
-    monkeypatch.setattr("safefit._boosting.survey.worst_case", lambda *_: 1 / 0)
+    monkeypatch.setattr("safefit._boosting.planning.survey.worst_case", lambda *_: 1 / 0)
     with pytest.warns(safefit.FallbackWarning, match="not held to a memory budget. ZeroDivisionError"):
         model = fitted(safefit, "XGBRegressor")
     np.testing.assert_array_equal(margins(model), margins(fitted(xgboost, "XGBRegressor")))

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import safefit
-from safefit._boosting.coding import _cut, _stored_in
+from safefit._boosting.data.encoding import _cut, _stored_in
 from tests.boosting.problems import SMALL, assert_same_trees, batches_of, force, table
 from tests.support.versions import needs
 

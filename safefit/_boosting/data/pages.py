@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,19 +18,22 @@ _MARGIN = MIB
 
 @contextlib.contextmanager
 def page_folder(needed: int) -> Iterator[Path]:
+    """Make a folder with room for `needed` bytes, and remove those that killed fits have left."""
     parent = _parent()
     for stale in parent.glob(f"{_PREFIX}*"):
         # An empty one may belong to a fit that has not locked it yet.
-        with contextlib.suppress(OSError), _locked(stale) as was_free:
-            if was_free and any(stale.iterdir()):
+        with contextlib.suppress(OSError), _locked(stale, wait=False):
+            if any(stale.iterdir()):
                 shutil.rmtree(stale)
     require_space(parent, needed)
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder, _locked(Path(folder), wait=True):
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder, contextlib.ExitStack() as lock:
+        with contextlib.suppress(OSError):  # Where there are no locks, no other fit can take one to remove it.
+            lock.enter_context(_locked(Path(folder), wait=True))
         yield Path(folder)
 
 
 def require_space(folder: Path, needed: int) -> None:
-    """XGBoost aborts the process when it cannot write a page, so the room is checked before each."""
+    """Raise OSError unless a page fits on the disk. XGBoost aborts the process when it cannot write one."""
     if (free := shutil.disk_usage(folder).free) < needed + _MARGIN:
         raise OSError(
             errno.ENOSPC,
@@ -41,7 +43,7 @@ def require_space(folder: Path, needed: int) -> None:
 
 
 def _parent() -> Path:
-    """Where /tmp is itself in memory, paging to it would save nothing."""
+    """Choose a temporary folder on a disk. Where /tmp is itself in memory, paging to it would save nothing."""
     default, fallback = Path(tempfile.gettempdir()), Path("/var/tmp")
     in_memory = any(
         disk.fstype == "tmpfs" and Path(disk.mountpoint) == default for disk in psutil.disk_partitions(True)
@@ -50,20 +52,13 @@ def _parent() -> Path:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, wait: bool = False) -> Iterator[bool]:
-    """The lock ends with its process, so that a later fit can tell the pages of one that was killed."""
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl
-
-    handle = os.open(folder, os.O_RDONLY)
+def _locked(folder: Path, wait: bool) -> Iterator[None]:
+    """Lock a folder, or raise OSError. A lock ends with its process, which tells the pages of a fit that was killed."""
+    handle = os.open(folder, os.O_RDONLY)  # This fails on Windows, which has no fcntl either.
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            taken = True
-        except OSError:  # Its fit is running, or the file system has no locks.
-            taken = False
-        yield taken
+        import fcntl
+
+        fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
     finally:
         os.close(handle)

@@ -11,14 +11,14 @@ import importlib.util
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xgboost
 from narwhals.dependencies import is_pandas_series
 
-from safefit._boosting import tables, upstream
+from safefit._boosting.data.sources import split_qid
+from safefit._boosting.upstream import RECODES_CATEGORIES, BaseModel, XGBModel, XGBRanker, booster_of
 from safefit._tables.categories import (
     Levels,
     UnknownCategoryError,
@@ -28,19 +28,27 @@ from safefit._tables.categories import (
     codes_of,
     with_categories,
 )
-from safefit._tables.frames import Frame, Library, collected, in_library, labels_of, library_of, with_columns
+from safefit._tables.frames import Frame, Label, Library, collected, in_library, labels_of, library_of, with_columns
+from safefit._tables.values import columns_of
 
 # The levels of each categorical column, by its position among the features.
 Known = dict[int, Levels]
 
-_MATCHES_NAMES = hasattr(xgboost.Booster, "get_categories")
 # A stored format: JSON, a list of [position, levels].
 _ATTRIBUTE = "safefit_categories"
 
 
-@dataclass(frozen=True)
-class Coding:
-    """How every set of one fit is handed to XGBoost, so that a code means the same in all of them.
+@contextlib.contextmanager
+def _as_xgboost_error() -> Iterator[None]:
+    """Raise what XGBoost raises for the unknown categories that it does notice."""
+    try:
+        yield
+    except UnknownCategoryError as error:
+        raise xgboost.core.XGBoostError(str(error)) from None
+
+
+class CategoryEncoder(NamedTuple):
+    """Hands every set of one fit to XGBoost, so that a code means the same in all of them.
 
     Attributes:
         library: Where the names must all come from one library, to be cut alike.
@@ -52,32 +60,32 @@ class Coding:
     as_codes: bool = False
 
     @staticmethod
-    def of(features: Any, categories: dict[Any, Levels], continued: Any) -> "Coding":
-        """The coding for a training set with these columns and `categories`, and for `fit`'s `xgb_model`."""
-        if not categories or not _MATCHES_NAMES:
-            return Coding({})
+    def of(features: Frame, categories: dict[Label, Levels], continued: BaseModel) -> "CategoryEncoder":
+        """Choose the encoder for a training set with these columns and `categories`, and for `fit`'s `xgb_model`."""
+        if not categories or not RECODES_CATEGORIES:
+            return CategoryEncoder({})
         if continued is not None:
-            return _continued_coding(continued, features, categories)
+            return _continued_encoder(booster_of(continued), features, categories)
         known = {at: categories[label] for at, label in enumerate(labels_of(features)) if label in categories}
         if _is_ascii(known):
-            return Coding(known)
+            return CategoryEncoder(known)
         if library_of(features) != "pandas":
-            return Coding(known, "pyarrow")
-        return Coding(known, as_codes=True) if _would_be_confused(known) else Coding(known, "pandas")
+            return CategoryEncoder(known, "pyarrow")
+        return CategoryEncoder(known, as_codes=True) if _would_be_confused(known) else CategoryEncoder(known, "pandas")
 
-    def table(self, table: Any, ranking: bool = False) -> Any:
-        """The table for XGBoost. One with other categorical columns is left for XGBoost to refuse."""
+    @_as_xgboost_error()
+    def encode(self, table: Frame, ranking: bool = False) -> Frame:
+        """Encode a table for XGBoost. One with other categorical columns is left for XGBoost to refuse."""
         if not (categories := _by_label(self.known, table, ranking)):
             return table
-        with _as_xgboost_error():
-            if self.as_codes:
-                return _with_codes(table, categories)
-            table = with_categories(table, categories)
-        is_cut_alike = self.library is None or (self.library == "pandas") == (library_of(table) == "pandas")
-        return table if is_cut_alike or self.library is None else in_library(table, self.library)
+        if self.as_codes:
+            return _with_codes(table, categories)
+        table = with_categories(table, categories)
+        is_cut_alike = (self.library == "pandas") == (library_of(table) == "pandas")
+        return table if self.library is None or is_cut_alike else in_library(table, self.library)
 
-    def feature_types(self, given: Any, columns: int) -> Any:
-        """The `feature_types` for a matrix, which alone say that a column of codes is categorical."""
+    def feature_types(self, given: Sequence[str] | None, columns: int) -> Sequence[str] | None:
+        """Give the `feature_types` for a matrix, which alone say that a column of codes is categorical."""
         if not self.as_codes or given is not None:
             return given
         return ["c" if position in self.known else "q" for position in range(columns)]
@@ -88,8 +96,8 @@ class Coding:
             booster.set_attr(**{_ATTRIBUTE: json.dumps([[at, as_list(each)] for at, each in self.known.items()])})
 
 
-def for_prediction(estimator: upstream.XGBModel, X: Any, in_place: bool, validate: bool = True) -> Any:
-    """`X`, with codes for its categories if XGBoost would misread their names.
+def for_prediction(estimator: XGBModel, X: Frame, in_place: bool, validate: bool = True) -> Any:
+    """Put codes in the place of the categories of `X`, if XGBoost would misread their names.
 
     Args:
         in_place: Whether it is for `inplace_predict`, which takes codes only in an array. A DMatrix needs a frame.
@@ -104,73 +112,69 @@ def for_prediction(estimator: upstream.XGBModel, X: Any, in_place: bool, validat
     if _is_ascii(categories) and all({*as_list(offered[each])} <= {*as_list(categories[each])} for each in categories):
         return X
     if in_place:
-        return to_codes(_features_of(X, isinstance(estimator, upstream.XGBRanker)), categories)
-    with _as_xgboost_error():
-        return _with_codes(X, categories)
+        return to_codes(split_qid(X, isinstance(estimator, XGBRanker))[0], categories)
+    return _with_codes(X, categories)
 
 
-def categories_for(estimator: upstream.XGBModel, X: Any, validate: bool = True) -> dict[Any, Levels]:
-    """The levels of training, for each categorical column of `X`. It is empty if `X` is not like the training set."""
-    if not _MATCHES_NAMES or not categorical_labels(X):
+def categories_for(estimator: XGBModel, X: Frame, validate: bool = True) -> dict[Label, Levels]:
+    """Find the levels of training for each categorical column of `X`, or none if it is not like the training set."""
+    if not RECODES_CATEGORIES or not categorical_labels(X):
         return {}
-    booster, features = estimator.get_booster(), _features_of(X, isinstance(estimator, upstream.XGBRanker))
+    booster, features = estimator.get_booster(), split_qid(X, isinstance(estimator, XGBRanker))[0]
     names = [" ".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in labels_of(features)]
     if validate and booster.feature_names not in (None, names):
         return {}
     return _by_label(_known_to(booster, features), features, False)
 
 
-def to_codes(frame: Frame, categories: dict[Any, Levels]) -> np.ndarray:
-    """A frame as one float32 array, with its categories coded by these levels."""
+@_as_xgboost_error()
+def to_codes(frame: Frame, categories: dict[Label, Levels]) -> np.ndarray:
+    """Convert a frame to one float32 array, with its categories coded by these levels."""
     values = np.empty(frame.shape, np.float32)
-    with _as_xgboost_error():
-        for position, column in enumerate(tables.columns_of(frame, categories)):
-            values[:, position] = column
+    for position, column in enumerate(columns_of(frame, categories)):
+        values[:, position] = column
     return values
 
 
-def _with_codes(frame: Frame, categories: dict[Any, Levels]) -> Frame:
+@_as_xgboost_error()
+def _with_codes(frame: Frame, categories: dict[Label, Levels]) -> Frame:
     return with_columns(frame, {label: codes_of(frame, label, levels) for label, levels in categories.items()})
 
 
-def _features_of(table: Any, ranking: bool) -> Any:
-    return tables.split_qid(table)[0] if ranking else table
-
-
-def _by_label(known: Known, table: Any, ranking: bool) -> dict[Any, Levels]:
-    """`known` by the labels of the table, or nothing if it has its categories in other columns."""
-    if not known or not (categorical := categorical_labels(table := _features_of(table, ranking))):
+def _by_label(known: Known, table: Frame, ranking: bool) -> dict[Label, Levels]:
+    """Key `known` by the labels of the table, or give nothing if it has its categories in other columns."""
+    if not known or not (categorical := categorical_labels(table := split_qid(table, ranking)[0])):
         return {}
     found = {at: label for at, label in enumerate(labels_of(table)) if label in categorical}
     return {label: known[at] for at, label in found.items()} if found.keys() == known.keys() else {}
 
 
-def _continued_coding(model: Any, features: Frame, categories: dict[Any, Levels]) -> Coding:
-    model = model.get_booster() if isinstance(model, upstream.XGBModel) else model
-    booster = model if isinstance(model, xgboost.Booster) else xgboost.Booster(model_file=model)
+def _continued_encoder(booster: xgboost.Booster, features: Frame, categories: dict[Label, Levels]) -> CategoryEncoder:
     if _is_ascii(known := _known_to(booster, features, categories)):
-        return Coding(known)
+        return CategoryEncoder(known)
     if booster.get_categories().empty():
-        return Coding(known, as_codes=True)
+        return CategoryEncoder(known, as_codes=True)
     stored = _stored_in(booster)
-    if stored and all(stored[at] == [name.encode() for name in known[at]] for at in known if _is_text(stored[at])):
-        return Coding(known, "pyarrow")
+    if stored and all(
+        stored[at] == [name.encode() for name in known[at]] for at in known if isinstance(stored[at], list)
+    ):
+        return CategoryEncoder(known, "pyarrow")
     if _would_be_confused(known):
         raise UnknownCategoryError(
             "xgb_model cannot be continued: XGBoost has stored the same name for two of its non-ASCII categories, and "
             "would confuse them. Fit it again from the start, with safefit."
         )
-    return Coding(known, "pandas")
+    return CategoryEncoder(known, "pandas")
 
 
-def _known_to(booster: xgboost.Booster, features: Frame, offered: dict[Any, Levels] | None = None) -> Known:
-    """The levels that a booster was trained with. `offered` are those of `features`, if that is only a sample."""
+def _known_to(booster: xgboost.Booster, features: Frame, offered: dict[Label, Levels] | None = None) -> Known:
+    """Find the levels that a booster was trained with. `offered` are those of `features`, if that is only a sample."""
     recorded, known = booster.attr(_ATTRIBUTE), {}
     if recorded is not None and booster.get_categories().empty():
         return dict(json.loads(recorded))
     labels, true = labels_of(features), dict(json.loads(recorded or "[]"))
     for position, stored in _stored_in(booster).items():
-        if not _is_text(stored):
+        if not isinstance(stored, list):
             known[position] = stored
         elif all(name.isascii() for name in stored):
             known[position] = [name.decode() for name in stored]
@@ -184,7 +188,7 @@ def _known_to(booster: xgboost.Booster, features: Frame, offered: dict[Any, Leve
 
 
 def _stored_in(booster: xgboost.Booster) -> dict[int, Any]:
-    """The booster's own levels: an array of integers, or a list of bytes. XGBoost gives them only through Arrow."""
+    """Read the booster's own levels, integers or bytes. XGBoost gives them only through Arrow."""
     if importlib.util.find_spec("pyarrow") is None or booster.get_categories().empty():
         return {}
     exported = booster.get_categories(export_to_arrow=True)
@@ -195,8 +199,8 @@ def _stored_in(booster: xgboost.Booster) -> dict[int, Any]:
     }
 
 
-def _recovered(stored: list[bytes], offered: list[str], label: Any) -> list[str]:
-    """The true names of a booster that has no record of them, as far as a frame's `offered` levels show them.
+def _recovered(stored: list[bytes], offered: list[str], label: Label) -> list[str]:
+    """Recover the true names of a booster that has no record of them, as far as the `offered` levels show them.
 
     Fragments still give the length of every name, and the text of the first ones.
     """
@@ -229,7 +233,7 @@ def _recovered(stored: list[bytes], offered: list[str], label: Any) -> list[str]
 
 
 def _cut(names: Sequence[str]) -> list[bytes]:
-    """The fragments that XGBoost stores for the levels of a pandas column."""
+    """Cut names into the fragments that XGBoost stores for the levels of a pandas column."""
     text, ends = "".join(names).encode(), itertools.accumulate(map(len, names))
     return [text[end - len(name) : end] for name, end in zip(names, ends, strict=True)]
 
@@ -239,18 +243,5 @@ def _would_be_confused(known: Known) -> bool:
     return any(len(set(_cut(names))) < len(names) for names in texts)
 
 
-def _is_text(stored: Any) -> bool:
-    return isinstance(stored, list)
-
-
-def _is_ascii(known: dict[Any, Levels]) -> bool:
+def _is_ascii(known: dict[Label, Levels]) -> bool:
     return all(not isinstance(name, str) or name.isascii() for each in known.values() for name in as_list(each))
-
-
-@contextlib.contextmanager
-def _as_xgboost_error() -> Iterator[None]:
-    """Raise what XGBoost raises for the unknown categories that it does notice."""
-    try:
-        yield
-    except UnknownCategoryError as error:
-        raise xgboost.core.XGBoostError(str(error)) from None

@@ -1,21 +1,20 @@
 """Dask's arrays and DataFrames, lined up for training and mapped over for prediction."""
 
-from typing import Any
-
 import dask
 import dask.array as da
 import numpy as np
 
-from safefit._boosting import tables
 from safefit._boosting.boosters import with_own_booster
+from safefit._boosting.upstream import RECODES_CATEGORIES, Keywords, XGBModel
+from safefit._tables.arrays import Table, is_dask
+from safefit._tables.frames import Frame
 
-Rows = dict[str, Any]
 _FOR_EACH_ROW = {"weight": "sample_weight", "base_margin": "base_margin", "qid": "qid"}
 _FOR_EVALUATION = {"weight": "sample_weight_eval_set", "base_margin": "base_margin_eval_set", "qid": "eval_qid"}
 
 
-def sets_in(arguments: dict[str, Any], ranking: bool) -> tuple[list[Rows], list[int]]:
-    """The distinct data sets as arguments of a DaskDMatrix, training first, and which of them each evaluation uses."""
+def sets_in(arguments: Keywords, ranking: bool) -> tuple[list[Keywords], list[int]]:
+    """List the distinct sets as arguments of a DaskDMatrix, training first, and which of them each evaluation uses."""
     if arguments.get("group") is not None or arguments.get("eval_group") is not None:
         raise ValueError("On Dask, queries are given by `qid` or by a qid column, not by `group`.")
     train = {"data": arguments["X"], "label": arguments["y"]}
@@ -30,11 +29,10 @@ def sets_in(arguments: dict[str, Any], ranking: bool) -> tuple[list[Rows], list[
     return [_by_query(rows) for rows in lined_up] if ranking else lined_up, evaluated
 
 
-def mapped(estimator: Any, method: str, X: Any, options: dict[str, Any]) -> Any:
-    """A lazy array of what the estimator's `method` gives for each part of X."""
-    recodes = hasattr(estimator.get_booster(), "get_categories")  # Before 3.1, XGBoost trusts each part's codes.
-    rows = _lined_up({"data": X, "base_margin": options.pop("base_margin", None)}, categories=not recodes)
-    X, margin = rows["data"], rows["base_margin"]
+def mapped(estimator: XGBModel, method: str, X: Frame, options: Keywords) -> da.Array:
+    """Make a lazy array of what the estimator's `method` gives for each part of X."""
+    rows = _lined_up({"data": X, "base_margin": options.pop("base_margin", None)}, categories=not RECODES_CATEGORIES)
+    X, margin = rows["data"], rows.get("base_margin")
     unchecked = {} if method == "apply" else {"validate_features": False}
     example = getattr(estimator, method)(np.zeros((1, estimator.n_features_in_), np.float32), **options | unchecked)
     model, parts = dask.delayed(with_own_booster(estimator)), np.ravel(X.to_delayed())
@@ -50,17 +48,19 @@ def mapped(estimator: Any, method: str, X: Any, options: dict[str, Any]) -> Any:
     return da.concatenate(blocks)
 
 
-def _predict_part(model: Any, method: str, part: Any, margin: Any, options: dict[str, Any], empty: np.ndarray) -> Any:
+def _predict_part(
+    model: XGBModel, method: str, part: Table, margin: Table | None, options: Keywords, empty: Table
+) -> Table:
     if not part.shape[0]:
         return empty
     given = options if margin is None else options | {"base_margin": margin}
     return getattr(model, method)(part, **given).reshape(part.shape[0], *empty.shape[1:])
 
 
-def _lined_up(rows: Rows, categories: bool = True) -> Rows:
-    """Partitions by rows only, and at the same rows for every argument."""
+def _lined_up(rows: Keywords, categories: bool = True) -> Keywords:
+    """Partition by rows only, and at the same rows for every argument. Those that are None are left out."""
     X = rows["data"]
-    if not tables.is_dask(X) or X.ndim != 2:
+    if not is_dask(X) or X.ndim != 2:
         raise TypeError("Every X of a fit on Dask, those of eval_set too, must be a 2-D Dask array or a DataFrame.")
     if isinstance(X, da.Array):
         X = X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
@@ -70,14 +70,10 @@ def _lined_up(rows: Rows, categories: bool = True) -> Rows:
         X = X.categorize(unknown)  # A code must mean the same in every partition.
     lengths = X.chunks[0] if isinstance(X, da.Array) and not np.isnan(X.shape[0]) else None
     lined_up = {"data": X}
-    for name, item in rows.items():
-        if name == "data" or item is None:
-            lined_up.setdefault(name, None)
-            continue
-        item = item if tables.is_dask(item) else da.from_array(np.asarray(item), chunks=-1)
-        is_known = isinstance(item, da.Array) and not np.isnan(item.shape[0])
-        if is_known:
-            lengths = lengths or _lengths_of(X)
+    for name, item in [(name, item) for name, item in rows.items() if name != "data" and item is not None]:
+        item = item if is_dask(item) else da.from_array(np.asarray(item), chunks=-1)
+        if isinstance(item, da.Array) and not np.isnan(item.shape[0]):
+            lengths = lengths or dask.compute(*map(dask.delayed(len), np.ravel(X.to_delayed())))
             if sum(lengths) != item.shape[0]:
                 raise ValueError(f"X has {sum(lengths):,} rows, but its {name} has {item.shape[0]:,}.")
             item = item.rechunk((lengths, *item.shape[1:]))
@@ -90,34 +86,29 @@ def _lined_up(rows: Rows, categories: bool = True) -> Rows:
     return lined_up
 
 
-def _lengths_of(X: Any) -> tuple[int, ...]:
-    return dask.compute(*(dask.delayed(len)(part) for part in np.ravel(X.to_delayed())))
-
-
-def _by_query(rows: Rows) -> Rows:
-    """A query that lay on two workers would count as two, so the rows are shuffled by query."""
+def _by_query(rows: Keywords) -> Keywords:
+    """Shuffle the rows by query, since one that lay on two workers would count as two."""
     import dask.dataframe as dd
 
     X = rows["data"]
-    if rows["qid"] is None and "qid" in getattr(X, "columns", ()):
+    if "qid" not in rows and "qid" in getattr(X, "columns", ()):
         rows = rows | {"data": (X := X.drop(columns="qid")), "qid": rows["data"]["qid"]}
-    if rows["qid"] is None or rows["weight"] is not None:
+    if "qid" not in rows or "weight" in rows:
         raise ValueError("Ranking on Dask needs `qid` or a qid column, and XGBoost takes no weights there.")
-    names = [name for name, item in rows.items() if item is not None]
-    parts = zip(*(np.ravel(rows[name].to_delayed()) for name in names), strict=True)
-    frames = [dask.delayed(_in_one_frame)(at, dict(zip(names, part, strict=True))) for at, part in enumerate(parts)]
-    empty = {name: rows[name]._meta for name in names}
+    parts = zip(*(np.ravel(rows[name].to_delayed()) for name in rows), strict=True)
+    frames = [dask.delayed(_in_one_frame)(at, dict(zip(rows, part, strict=True))) for at, part in enumerate(parts)]
+    empty = {name: rows[name]._meta for name in rows}
     empty["data"] = np.empty((0, X.shape[1]), X.dtype) if isinstance(X, da.Array) else X._meta
     shuffled = dd.from_delayed(frames, _in_one_frame(0, empty), verify_meta=False).shuffle(
         "_qid", shuffle_method="tasks"
     )
     frame = shuffled.map_partitions(lambda part: part.sort_values(["_qid", "_place"]))
-    extras = {name: frame[f"_{name}"] for name in names if name != "data"}
+    extras = {name: frame[f"_{name}"] for name in rows if name != "data"}
     return {"data": frame.drop(columns=["_place", *(f"_{name}" for name in extras)]), **extras}
 
 
-def _in_one_frame(partition: int, rows: Rows) -> Any:
-    """`_place` keeps the order within a query, which a shuffle does not."""
+def _in_one_frame(partition: int, rows: Keywords) -> Frame:
+    """Join a partition's columns. `_place` keeps the order within a query, which a shuffle does not."""
     import pandas as pd
 
     X = rows["data"]

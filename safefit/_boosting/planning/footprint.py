@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 
-from safefit._boosting.boosters import IS_XGBOOST_3
+from safefit._boosting.upstream import IS_XGBOOST_3
 from safefit._core.memory.sizes import KIB, MIB
 
 _FIXED = 4 * MIB
@@ -21,9 +20,8 @@ _PAGES_AT_ONCE = 5  # Three are fetched ahead.
 NODE_BYTES, _TREE_BYTES = 320, 8 * KIB
 
 
-@dataclass(frozen=True)
-class Shape:
-    """One data set.
+class Shape(NamedTuple):
+    """The sizes of one data set.
 
     Attributes:
         counts: The values in each column that are not missing.
@@ -47,13 +45,17 @@ class Shape:
     chunkable: bool = True
 
     @property
+    def columns(self) -> int:
+        return len(self.counts)
+
+    @property
     def values(self) -> int:
         return int(self.counts.sum())
 
     def quantised_bytes(self, widest_column: int) -> int:
-        """The bin of each value, once by rows and once by columns."""
+        """Size the bin of each value, stored once by rows and once by columns."""
         width = 1 if widest_column <= 2**8 else 2 if widest_column <= 2**16 else 4
-        if self.counted and self.values == self.rows * len(self.counts):
+        if self.counted and self.values == self.rows * self.columns:
             return 8 * self.rows + 2 * width * self.values
         sparse = self.counts < _SPARSE_BELOW * self.rows
         slots = int(np.where(sparse, self.counts, self.rows).sum())
@@ -61,7 +63,7 @@ class Shape:
         return int(8 * self.rows + 4 * self.values + slots * (width + row_numbers + 1 / 8))
 
     def sketch_bytes(self, max_bin: int) -> int:
-        """The summaries from which the quantile cuts are chosen."""
+        """Size the summaries from which the quantile cuts are chosen."""
         total = 0
         for count, columns in zip(*np.unique(self.counts, return_counts=True), strict=True):
             levels, step = 1, 8 * min(max_bin, count)
@@ -72,17 +74,16 @@ class Shape:
         return int(total)
 
 
-@dataclass(frozen=True)
-class Trees:
+class TreeParams(NamedTuple):
     """The parameters that bear on memory.
 
     Attributes:
         method: "hist", "approx", "exact" or "linear".
         max_depth: 0 for no bound, as is `max_leaves`.
-        least_leaf_rows: The fewest rows that `min_child_weight` lets a leaf have.
+        min_leaf_rows: The fewest rows that `min_child_weight` lets a leaf have.
         outputs: Classes, targets or quantiles.
         vector_leaves: Whether one tree serves all outputs.
-        parallel: Trees for each output in a round.
+        parallel: TreeParams for each output in a round.
         objective_bytes: What the objective and the weights take for a row, beyond a gradient.
         may_stop: Whether it may end before `rounds`.
         given_cache: The user's `max_cached_hist_node`.
@@ -92,7 +93,7 @@ class Trees:
     max_depth: int
     max_leaves: int
     loss_guided: bool
-    least_leaf_rows: float
+    min_leaf_rows: float
     max_bin: int
     outputs: int
     vector_leaves: bool
@@ -104,46 +105,53 @@ class Trees:
     given_cache: int | None
 
     def leaves(self, rows: int) -> int:
-        by_rows = max(2, int(rows / self.least_leaf_rows))
+        by_rows = max(2, int(rows / self.min_leaf_rows))
         return min(by_rows, self.max_leaves or by_rows, 2 ** min(self.max_depth or 62, 62))
 
     def histograms(self, rows: int) -> int:
-        """How many a tree makes. The last level needs none."""
+        """Count those that a tree makes. The last level needs none."""
         return min(2 * self.leaves(rows), 2 ** min(self.max_depth or 62, 62))
 
     def histograms_at_once(self, rows: int, on_gpu: bool = False) -> int:
         at_once = 2 if self.loss_guided else _NODES_AT_ONCE_ON_GPU if on_gpu else _NODES_AT_ONCE
         return min(at_once, max(1, self.histograms(rows) // 2))
 
-    def model_bytes(self, nodes_a_tree: int, rounds: int) -> int:
+    def model_bytes(self, nodes_per_tree: int, rounds: int) -> int:
         if self.method == "linear":
             return 0
         count = rounds * self.parallel * (1 if self.vector_leaves else self.outputs)
-        return count * (_TREE_BYTES + nodes_a_tree * (NODE_BYTES + 48 * self.outputs * self.vector_leaves))
+        return count * (_TREE_BYTES + nodes_per_tree * (NODE_BYTES + 48 * self.outputs * self.vector_leaves))
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     """One way of training. All grow the same trees, unless they leave the GPU.
 
     Attributes:
-        matrix: How the data reaches XGBoost.
+        matrix: How the data reaches XGBoost: "whole", in "chunks", or in "pages" on disk.
         cache: The `max_cached_hist_node` that safefit sets, if any.
         chunk_bytes: Of the data as it was given.
     """
 
-    matrix: Literal["whole", "chunks", "pages"]
+    matrix: str
     cache: int | None
     chunk_bytes: int
     on_gpu: bool = False
 
-    def chunk_rows(self, shape: Shape, widest_column: int) -> int:
-        size = max(shape.size, shape.quantised_bytes(widest_column))
+    def chunk_rows(self, shape: Shape, train: Shape) -> int:
+        size = max(shape.size, shape.quantised_bytes(train.widest_column))
         return max(1, min(shape.rows, self.chunk_bytes * shape.rows // max(1, size)))
 
+    def page_bytes(self, shape: Shape, train: Shape) -> int:
+        """Size one page, which also carries the cuts and a count for each bin."""
+        share = self.chunk_rows(shape, train) / max(1, shape.rows)
+        return int(share * shape.quantised_bytes(train.widest_column)) + 12 * train.bins + 32 * train.columns
 
-def working_bytes(shapes: Sequence[Shape], trees: Trees, route: Route) -> tuple[int, int]:
-    """The peak while the matrices are built, and while trees grow, without the trees. Training data comes first."""
+    def page_count(self, shape: Shape, train: Shape) -> int:
+        return math.ceil(shape.rows / self.chunk_rows(shape, train))
+
+
+def working_bytes(shapes: Sequence[Shape], trees: TreeParams, route: Route) -> tuple[int, int]:
+    """Estimate the peaks while matrices are built and while trees grow, without the trees. Training data is first."""
     train, outputs = shapes[0], trees.outputs
     stored = sum(_matrix_bytes(shape, train, trees, route) for shape in shapes)
     labels = sum(shape.rows for shape in shapes) * (4 * outputs + 4)
@@ -161,20 +169,10 @@ def working_bytes(shapes: Sequence[Shape], trees: Trees, route: Route) -> tuple[
     return int(_SLACK * (building + 2 * labels)) + _FIXED, int(_SLACK * (growing + labels)) + _FIXED
 
 
-def page_bytes(shape: Shape, train: Shape, route: Route) -> int:
-    """One page, which also carries the cuts and a count for each bin."""
-    share = route.chunk_rows(shape, train.widest_column) / max(1, shape.rows)
-    return int(share * shape.quantised_bytes(train.widest_column)) + 12 * train.bins + 32 * len(train.counts)
-
-
-def page_count(shape: Shape, train: Shape, route: Route) -> int:
-    return math.ceil(shape.rows / route.chunk_rows(shape, train.widest_column))
-
-
-def _matrix_bytes(shape: Shape, train: Shape, trees: Trees, route: Route) -> int:
+def _matrix_bytes(shape: Shape, train: Shape, trees: TreeParams, route: Route) -> int:
     per_bin = (24 + 8 * trees.threads) * train.bins
     if route.matrix == "pages":
-        return min(_PAGES_AT_ONCE, page_count(shape, train, route) + 1) * page_bytes(shape, train, route) + per_bin
+        return min(_PAGES_AT_ONCE, route.page_count(shape, train) + 1) * route.page_bytes(shape, train) + per_bin
     if trees.method == "hist":
         return shape.quantised_bytes(train.widest_column) + per_bin
     plain = 8 * (shape.values + shape.rows)
@@ -184,19 +182,19 @@ def _matrix_bytes(shape: Shape, train: Shape, trees: Trees, route: Route) -> int
     return int(2.25 * plain) + (2 * shape.quantised_bytes(train.widest_column) if trees.method == "approx" else 0)
 
 
-def _row_bytes(trees: Trees) -> int:
-    """Predictions and gradients; each row's place, and the blocks that sort the rows into nodes."""
+def _row_bytes(trees: TreeParams) -> int:
+    """Size a row's prediction and gradient, its place, and the blocks that sort the rows into nodes."""
     copied_gradients = 8 * (trees.outputs if trees.vector_leaves else (trees.outputs > 1) + (trees.parallel > 1))
     return 12 * trees.outputs + copied_gradients + 28 + trees.objective_bytes + 16 * (trees.method == "approx")
 
 
-def _histogram_bytes(train: Shape, trees: Trees, route: Route) -> int:
+def _histogram_bytes(train: Shape, trees: TreeParams, route: Route) -> int:
     made, at_once = trees.histograms(train.rows), trees.histograms_at_once(train.rows, route.on_gpu)
     if trees.method in ("exact", "linear"):
         return 2 * made * 128 * (trees.threads + 1) * (trees.method == "exact")
     cap = trees.given_cache or route.cache or (2**12 if route.on_gpu else 2**16)
     held = min(made, max(cap, at_once)) + trees.threads
-    pages = page_count(train, train, route) if route.matrix == "pages" else 1
+    pages = route.page_count(train, train) if route.matrix == "pages" else 1
     bookkeeping = pages * (min(made, _NODES_AT_ONCE // 2) * 12 * KIB + 96 * made) + 256 * made
     size = held * train.bins * _HISTOGRAM_BIN * (trees.outputs if trees.vector_leaves else 1)
     return size + min(size * 3 // 5, _REGROWTH_HOLES) + bookkeeping

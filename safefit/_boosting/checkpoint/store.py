@@ -1,20 +1,18 @@
 """Deciding which of a checkpoint's rounds answer the call at hand."""
 
 import contextlib
-from typing import Self
 
-from xgboost import Booster
 from xgboost.callback import EarlyStopping
 
-from safefit._boosting import resuming, upstream
-from safefit._boosting.callbacks import rewinder
-from safefit._boosting.identity import signatures_of
-from safefit._boosting.parameters import given_parameters
-from safefit._core.checkpoint.file import Checkpoint, Saved
+from safefit._boosting.callbacks import callbacks_of, snapshot
+from safefit._boosting.checkpoint.callback import SCORES, SIGNATURES, STEPS, STOPS_EARLY, booster_in, replay, saved_form
+from safefit._boosting.checkpoint.identity import model_identity, signatures_of
+from safefit._boosting.upstream import BaseModel, Keywords, XGBModel
+from safefit._core.checkpoint.file import Checkpoint, CheckpointPath, Saved
 from safefit._core.errors import warn
 
 
-class SavedRounds:
+class BoosterCheckpoint(contextlib.AbstractContextManager):
     """A checkpoint that also records the callbacks and functions that grew its trees. Create it before training.
 
     Trees cannot be grown again, so a finished fit is refused if those have changed, and an unfinished one goes on.
@@ -22,56 +20,50 @@ class SavedRounds:
     both a new callback like it and the very same object.
     """
 
-    def __init__(self, checkpoint: Checkpoint, estimator: upstream.XGBModel) -> None:
-        self._checkpoint, self._estimator = checkpoint, estimator
+    def __init__(self, path: CheckpointPath, kind: str, estimator: XGBModel, base: BaseModel, data: Keywords) -> None:
+        self._checkpoint = Checkpoint(path, kind, {"model": model_identity(estimator, base), "data": data})
+        self._estimator, self._is_ours = estimator, False
         self._at_first = self._at_start = signatures_of(estimator)
-        self._is_ours = False
-        callbacks = [*(estimator.callbacks or ()), *resuming.implied_callbacks(estimator, verbose=False)]
-        self._stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStopping)]
+        self._stoppers = [each for each in callbacks_of(estimator, verbose=False) if isinstance(each, EarlyStopping)]
 
     def load(self) -> Saved | None:
-        """The rounds to go on from, if any. Raises ValueError if the file cannot answer this call."""
+        """Read the rounds to go on from, if any. Raises ValueError if the file cannot answer this call."""
         if (saved := self._checkpoint.load()) is None:
             return None
-        steps, planned = saved.progress["steps"], self._estimator.get_num_boosting_rounds()
+        steps, planned = saved.progress[STEPS], self._estimator.get_num_boosting_rounds()
         if steps > planned:
             raise self._checkpoint.refusal(f"it has {steps:,} rounds, which is more than n_estimators={planned}")
-        booster = resuming.booster_in(saved)
-        end = self._early_end(booster, saved)
+        booster, restore = booster_in(saved), snapshot(self._stoppers)
+        end = replay(self._stoppers, booster, saved.progress, {})  # Where this call's early stopping would end it.
+        restore()
         self._check_changes(saved, is_finished=end is not None or steps == planned)
         if end is not None and end < steps:
-            return resuming.saved_form(self._without_last(booster, steps - end), end, saved.progress["scores"])
-        if saved.progress.get("stops_early") and not self._stoppers:  # Predictions would end at its best round.
+            if (kind := self._estimator.booster) in ("dart", "gblinear"):
+                raise self._checkpoint.refusal(
+                    f"this early stopping would have ended it {steps - end:,} rounds sooner, and {kind} cannot take "
+                    "rounds back"
+                )
+            return saved_form(booster[: booster.num_boosted_rounds() - (steps - end)], end, saved.progress[SCORES])
+        if saved.progress.get(STOPS_EARLY) and not self._stoppers:  # Predictions would end at its best round.
             booster.set_attr(best_iteration=None, best_score=None)
-            return resuming.saved_form(booster, steps, saved.progress["scores"])
+            return saved_form(booster, steps, saved.progress[SCORES])
         return saved
 
     def store(self, saved: Saved) -> None:
         self._is_ours = True
-        self._write(saved, {"stops_early": bool(self._stoppers), "signatures": [self._at_first, self._at_start]})
-
-    def __enter__(self) -> Self:
-        return self
+        self._write(saved, {STOPS_EARLY: bool(self._stoppers), SIGNATURES: [self._at_first, self._at_start]})
 
     def __exit__(self, *_: object) -> None:
         if self._is_ours and (now := signatures_of(self._estimator)) != self._at_start:
             with contextlib.suppress(ValueError, OSError):  # Something else has taken or removed the file.
-                if (saved := self._checkpoint.load()) and self._at_first in saved.progress.get("signatures", ()):
-                    self._write(saved, {"signatures": [self._at_first, self._at_start, now]})
+                if (saved := self._checkpoint.load()) and self._at_first in saved.progress.get(SIGNATURES, ()):
+                    self._write(saved, {SIGNATURES: [self._at_first, self._at_start, now]})
 
     def _write(self, saved: Saved, additions: dict[str, object]) -> None:
         self._checkpoint.save(saved.progress | additions, lambda file: file.write(saved.payload))
 
-    def _early_end(self, booster: Booster, saved: Saved) -> int | None:
-        """After how many of the saved rounds this call's early stopping ends the fit, if it does."""
-        rewind = rewinder(self._stoppers)
-        try:
-            return resuming.replay(self._stoppers, booster, saved.progress, {})
-        finally:
-            rewind()
-
     def _check_changes(self, saved: Saved, is_finished: bool) -> None:
-        recorded = saved.progress.get("signatures", [self._at_start])  # What a file did not record is unchanged.
+        recorded = saved.progress.get(SIGNATURES, [self._at_start])  # What a file did not record is unchanged.
         changed = [
             name
             for name in sorted({*self._at_start, *recorded[0]})
@@ -90,10 +82,3 @@ class SavedRounds:
                 f"The fit goes on from the {saved.progress['steps']:,} rounds in {self._checkpoint.path}, which were "
                 f"trained when {change}. To start afresh, pass another path or delete it."
             )
-
-    def _without_last(self, booster: Booster, rounds: int) -> Booster:
-        if (kind := given_parameters(self._estimator).get("booster")) in ("dart", "gblinear"):
-            raise self._checkpoint.refusal(
-                f"this early stopping would have ended it {rounds:,} rounds sooner, and {kind} cannot take rounds back"
-            )
-        return booster[: booster.num_boosted_rounds() - rounds]

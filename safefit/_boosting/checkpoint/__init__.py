@@ -1,0 +1,1 @@
+"""Saving a boosting fit between rounds, and resuming it."""

@@ -1,0 +1,85 @@
+"""The plan of a fit on a cluster: one histogram cache that suits every worker."""
+
+import numpy as np
+from xgboost.dask import DaskDMatrix, DaskQuantileDMatrix
+
+from safefit._boosting.dask import worker
+from safefit._boosting.dask.cluster import Workers, active_client, persisted
+from safefit._boosting.dask.collections import sets_in
+from safefit._boosting.planning.footprint import Shape
+from safefit._boosting.planning.routes import Choice, choose
+from safefit._boosting.planning.survey import tree_params
+from safefit._boosting.upstream import Keywords, XGBClassifier, XGBModel, XGBRanker, names_accelerator, tree_method
+from safefit._core.errors import MemoryBudgetError
+from safefit._core.memory.sizes import Limit
+from safefit._core.reporting.plan import Plan
+
+# Each worker receives the quantile sketches of all: eight entries of 16 bytes for each bin, and a merged copy.
+_SKETCH_BYTES_PER_BIN = 2 * 8 * 16
+
+
+class ClusterPlan:
+    """Puts the data on the workers, and plans for what each of them holds.
+
+    Attributes:
+        matrices: The distinct data sets, training first. `evaluated` says which of them each evaluation uses.
+        workers: Those that hold any of the data, with their `budgets` by address.
+        parameters: The native parameters that the plan sets.
+
+    Raises:
+        MemoryBudgetError: If a worker's part does not fit.
+    """
+
+    def __init__(self, estimator: XGBModel, arguments: Keywords, limit: Limit) -> None:
+        if arguments.get("y") is None:
+            raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+        client = active_client()
+        sets, self.evaluated = sets_in(arguments, isinstance(estimator, XGBRanker))
+        shared = {name: getattr(estimator, name) for name in ("missing", "enable_categorical", "feature_types")}
+        self.matrices: list[DaskDMatrix] = []
+        for rows in persisted(client, sets):
+            if tree_method(estimator) == "hist":
+                quantiles: Keywords = {"max_bin": estimator.max_bin, "ref": self.matrices[0] if self.matrices else None}
+                self.matrices.append(DaskQuantileDMatrix(client, **rows, **shared, **quantiles))
+            else:
+                self.matrices.append(DaskDMatrix(client, **rows, **shared))
+        self.workers = workers = Workers(client, {address for each in self.matrices for address in each.worker_map})
+
+        settings = estimator.max_bin or 256, estimator.missing, isinstance(estimator, XGBClassifier)
+        shards = [
+            workers.submit(worker.survey_shard, {at: (held.get(at, []), *settings) for at in workers.addresses})
+            for held in (matrix.worker_map for matrix in self.matrices)
+        ]
+        resources = workers.submit(worker.resources, dict.fromkeys(workers.addresses, (limit,)))
+        if not (training := [shard for shard in shards[0].values() if shard]):
+            raise ValueError("X has no rows.")
+        self.classes = np.unique(np.concatenate([shard.classes for shard in training]))
+        self.budgets = {address: budget for address, (budget, _) in resources.items()}
+
+        trees = tree_params(estimator, self.classes, training[0].targets, arguments.get("sample_weight") is not None)
+        total, bins = sum(each.shape.rows for each in training), max(each.shape.bins for each in training)
+        choices: dict[tuple[int, int, int, str], Choice] = {}
+        for address, (budget, threads) in resources.items():
+            held = [each[address] for each in shards]
+            if shapes := [_as_read(shard.shape, bins, len(resources), trees.method) for shard in held if shard]:
+                # Trees grow on all rows, so they may have more leaves than a worker has rows.
+                own = trees._replace(threads=threads, min_leaf_rows=trees.min_leaf_rows * shapes[0].rows / total)
+                try:
+                    choice = choose(shapes, own, budget, names_accelerator(estimator.device))
+                except MemoryBudgetError as error:
+                    remedy = f"That is on the worker {address}. {error.remedy} More workers would each hold less."
+                    raise MemoryBudgetError(error.needed, error.allowed, remedy) from None
+                choices[choice.estimate, budget, shapes[0].rows, address] = choice
+        cache = min((each.route.cache for each in choices.values() if each.route.cache), default=None)
+        self.parameters = {"max_cached_hist_node": cache} if cache else {}
+        self.tree_room = min((each.tree_room for each in choices.values() if each.tree_room is not None), default=None)
+        strategy = f"XGBoost, on {len(resources)} Dask worker(s)" + (f", {cache:,} cached histograms" if cache else "")
+        estimate, budget, own_rows, _ = max(choices)
+        details = f"{own_rows:,} of {total:,} rows, {bins:,} bins"
+        self.fullest_worker = Plan(strategy, details, "the fullest worker", estimate, budget)
+
+
+def _as_read(shape: Shape, bins: int, workers: int, method: str) -> Shape:
+    """Charge a shard for how it is read: the histogram method takes one partition at a time, and others join them."""
+    copied = (shape.whole_bytes or 0) if method == "hist" else shape.size
+    return shape._replace(bins=bins, whole_bytes=copied + workers * bins * _SKETCH_BYTES_PER_BIN)

@@ -1,0 +1,116 @@
+"""What runs on each worker: its survey of its own partitions, its meter, and its part in stopping and saving."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from distributed import Worker, get_worker
+from distributed.core import clean_exception
+from xgboost import Booster, collective
+from xgboost.callback import TrainingCallback
+
+from safefit._boosting.callbacks import EvalsLog, TreeBudget
+from safefit._boosting.checkpoint.identity import checksum_of, checksum_of_values
+from safefit._boosting.data.sources import BatchSource
+from safefit._boosting.planning import footprint, survey
+from safefit._boosting.upstream import Keywords
+from safefit._core.checkpoint.file import Saved
+from safefit._core.memory.host import HOST
+from safefit._core.memory.siblings import fair_share
+from safefit._core.memory.sizes import MIB, Limit
+from safefit._core.reporting.report import Report
+from safefit._core.run import Run
+
+
+class Shard(NamedTuple):
+    """One worker's part of one data set."""
+
+    shape: footprint.Shape
+    classes: np.ndarray
+    targets: int
+
+
+@dataclasses.dataclass
+class Monitor:
+    """One fit's state on one worker. It is a plugin under the fit's name, so that it sees the training task's error."""
+
+    run: Run
+    worker: Worker
+    failure: BaseException | None = None
+    saved: Saved | None = None
+
+    def transition(self, key: object, start: str, finish: str, **_: object) -> None:
+        task = self.worker.state.tasks.get(key)
+        if finish == "error" and "xgboost" in task.traceback_text and "src/collective" not in task.exception_text:
+            self.failure = clean_exception(task.exception.data)[1]
+
+
+def survey_shard(parts: list[Keywords], max_bin: int, missing: float | None, classes: bool) -> Shard | None:
+    """Count the values and bins of this worker's partitions, if they have any rows."""
+    if not (pairs := [(part["data"], part["label"]) for part in parts if part["data"].shape[0]]):
+        return None
+    batches = BatchSource(pairs, "the partitions on a worker", classes=classes)
+    shape = survey.counted(batches, max_bin, missing, 4 * MIB)
+    return Shard(shape._replace(whole_bytes=shape.held_bytes, chunkable=False), batches.y, batches.targets)
+
+
+def checksum(part: Keywords) -> list[int]:
+    """Digest a partition: the checksums of its features with each of its other columns. That is a stored format."""
+    if not part["data"].shape[0]:
+        return []
+    features, _, *rest = checksum_of(BatchSource([(part["data"], np.asarray(part["label"]))], "X"))
+    columns = (checksum_of_values(part[name]) for name in sorted(part) if name != "data")
+    return [value for column in columns for value in (features, column, *rest)]
+
+
+def resources(limit: Limit) -> tuple[int, int]:
+    """Find this worker's budget, and its number of threads."""
+    return limit.resolve(fair_share(HOST.free(), threads_share=False)), get_worker().state.nthreads
+
+
+def begin(fit: str, budgets: dict[str, int], on_gpu: bool, dask_worker: Worker) -> None:
+    """Start to meter a fit."""
+    run = Run(HOST, Limit(budgets[dask_worker.address]))
+    run.used_other_accelerator = on_gpu
+    dask_worker.plugins[fit] = Monitor(run.__enter__(), dask_worker)
+
+
+def poll(fit: str, dask_worker: Worker) -> tuple[int, float | None, Saved | None]:
+    """Hand over the count of rounds, the last score, and any rounds that wait to be saved."""
+    monitor = dask_worker.plugins[fit]
+    saved, monitor.saved = monitor.saved, None
+    return monitor.run.steps, monitor.run.loss, saved
+
+
+def failure(fit: str, dask_worker: Worker) -> BaseException | None:
+    return getattr(dask_worker.plugins.get(fit), "failure", None)
+
+
+def end(fit: str, dask_worker: Worker) -> Report | None:
+    """Release and report. Training that is still under way stops after its round."""
+    if monitor := dask_worker.plugins.pop(fit, None):
+        monitor.run.__exit__(None, None, None)
+    return monitor and monitor.run.report
+
+
+def save(fit: str, saved: Saved) -> None:
+    """Leave the rounds for the client's next poll. All workers have the same, so the first does it."""
+    if collective.get_rank() == 0 and (monitor := get_worker().plugins.get(fit)):
+        monitor.saved = saved
+
+
+class SharedTreeBudget(TrainingCallback):
+    """Runs a `TreeBudget` on each worker. If one has to stop, all do."""
+
+    def __init__(self, fit: str, rounds: int, room: int | None, saved_bytes: int) -> None:
+        self._fit, self._settings = fit, (rounds, room, saved_bytes)
+
+    def before_training(self, model: Booster) -> Booster:
+        monitor = get_worker().plugins.get(self._fit)
+        self._own = monitor and TreeBudget(monitor.run, *self._settings)
+        return model
+
+    def after_iteration(self, model: Booster, epoch: int, evals_log: EvalsLog) -> bool:
+        model.num_boosted_rounds()  # This may be a collective call, so every worker has to make it.
+        stops = self._fit not in get_worker().plugins or self._own.after_iteration(model, epoch, evals_log)
+        return bool(collective.allreduce(np.array([stops], np.int32), collective.Op.MAX)[0])

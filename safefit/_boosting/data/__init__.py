@@ -1,0 +1,1 @@
+"""The data sets of a fit, on their way into XGBoost's matrices."""
