@@ -34,8 +34,8 @@ class Scope(contextlib.ContextDecorator):
         if self._stack is not None:
             raise RuntimeError("This scope is already open. Call safefit.scope() again to nest another.")
         accelerators = started_accelerators()
-        # On the CPU a scope may close thousands of times a second, so it collects only when that pays.
-        self._run = Run(accelerators[0] if accelerators else HOST, accelerators=started_accelerators)
+        # A scope may close thousands of times a second, so it collects only when that pays.
+        self._run = Run(accelerators[0] if accelerators else HOST, accelerators=started_accelerators, is_fit=False)
         self._run.strategy = "scope"
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._run)

@@ -19,6 +19,11 @@ _SIGNS = (
     "out of memory",
     "CUBLAS_STATUS_ALLOC_FAILED",
     "CUSOLVER_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    # A library's handle is made on first use, outside torch's pool, and its error does not say that memory ran out.
+    "CUBLAS_STATUS_NOT_INITIALIZED when calling cublasCreate",
+    "when calling cusolverDnCreate",
+    "No GPU memory is left",
     "can't allocate memory",
     "not enough memory",
     "Invalid buffer size",
@@ -33,7 +38,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Tell whether an error means that an allocation failed, so that a leaner attempt may succeed."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return not isinstance(error, MemoryBudgetError)
-    return isinstance(error, RuntimeError | ValueError) and any(sign in str(error) for sign in _SIGNS)
+    return isinstance(error, RuntimeError | ValueError) and any(sign in str(error).replace("`", "") for sign in _SIGNS)
 
 
 def with_backoff(attempt: Callable[[], T], shrink: Callable[[], None], pool: Pool) -> T:

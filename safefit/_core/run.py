@@ -9,7 +9,7 @@ from safefit._core.errors import FallbackWarning, MemoryBudgetError, warn
 from safefit._core.memory.host import HOST
 from safefit._core.memory.meter import Meter
 from safefit._core.memory.pool import Pool
-from safefit._core.memory.reclaim import reclaim_everything, reclaim_host
+from safefit._core.memory.reclaim import reclaim_everything, reclaim_if_it_pays
 from safefit._core.memory.sizes import Limit
 from safefit._core.memory.trace import Trace
 from safefit._core.reporting.progress import Progress
@@ -28,6 +28,7 @@ class Run:
         accelerators: Called in the release, for the accelerators other than `pool` that the work may have used.
         progress: The call's `progress` argument.
         steady: Whether memory changes slowly, so that it may be sampled less often.
+        is_fit: A fit on an accelerator always ends with a full collection. Other calls collect when it pays.
     """
 
     report: Report
@@ -42,11 +43,12 @@ class Run:
         accelerators: Callable[[], Sequence[Pool]] = list,
         progress: bool | str = False,
         steady: bool = False,
+        is_fit: bool = True,
     ) -> None:
-        self._steady = steady
+        self._steady, self._is_fit = steady, is_fit
         self.pool = pool
         self.budget = limit.resolve(pool.free()) if isinstance(limit, Limit) else limit
-        self.strategy = ""
+        self.strategy = self.details = ""
         self.status, self.stop_reason = "finished", "done"
         self.steps = 0
         self.loss: float | None = None
@@ -139,10 +141,10 @@ class Run:
         if self._tidy is not None:
             self._tidy()
         accelerators = {pool.name: pool for pool in (self.pool, *self._accelerators()) if pool is not HOST}
-        if accelerators or self.used_other_accelerator:
+        if self._is_fit and (accelerators or self.used_other_accelerator):
             reclaim_everything(accelerators.values())
         else:
-            reclaim_host(self._meter.start)
+            reclaim_if_it_pays({self.pool.name: self._meter.start}, list(accelerators.values()))
 
 
 def _outcome_of(error: BaseException) -> tuple[str, str]:

@@ -26,7 +26,7 @@ from safefit._gp.upstream.caches import collect_young, drop_caches, scratch_copy
 from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
 from safefit._torch.accelerator import pool_of, preserved_random_state
 from safefit._torch.peaks import peak_of
-from safefit._torch.solves import chunked_solves
+from safefit._torch.solves import SolveGuard, chunked_solves, is_far_from_the_limit
 
 
 def _botorchs_own() -> Callable[..., tuple[Tensor, Tensor | None]]:
@@ -85,7 +85,7 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
     functions, device = list(sequence), given["bounds"].device
     pending = [(function, getattr(function, "X_pending", None)) for function in functions if given.get("sequential")]
 
-    with Run(pool_of(device), limit, tidy=lambda: drop_caches(functions)) as run, chunked_solves(device.type != "cpu"):
+    with Run(pool_of(device), limit, tidy=lambda: drop_caches(functions), is_fit=False) as run:
         garbage = _FantasyCollector(functions, run)
         limits = _BatchLimits(given, dict(options), run, garbage)
 
@@ -95,7 +95,7 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
                 given["ic_generator"] = functools.partial(_knowledge_gradient_starts, inner)
             if sized:
                 given["options"] = {**sized, **options}
-            with garbage.collected_between_calls():
+            with garbage.collected_between_calls(), chunked_solves(limits.may_solve_widely()):
                 return _upstream(*call.args, **call.kwargs)
 
         def shrink() -> None:
@@ -169,6 +169,7 @@ class _BatchLimits:
         self._garbage = garbage
         self._slack = HOST_SLACK if run.pool is HOST else 1
         self.obstacle: str | None = None
+        self._guard = SolveGuard(given["bounds"].device)
 
     def sized_for(self, functions: list[AcquisitionFunction], tries_any: bool) -> dict[str, int]:
         """Return the limits, which are measured at the first call. Unless `tries_any`, only Modules are tried."""
@@ -179,10 +180,26 @@ class _BatchLimits:
                 self._limits, self.obstacle = {}, "a function that is no Module is tried only with a memory_limit"
         return self._limits
 
+    def may_solve_widely(self) -> bool:
+        """Tell whether a solve could pass cuBLAS's limit. Without a trial, or with starts of the user's, any could."""
+        given, limits = self._given, self._limits or {}
+        if not limits or self.obstacle or given.get("ic_generator") or given.get("gen_candidates"):
+            return self._run.pool is not HOST
+        # The trials had at least one point a call. Sampling around the best and inner searches score more at once.
+        inner = self._options.get("raw_inner_samples", _INNER_SAMPLES) * (
+            "raw_inner_samples" in (*limits, *self._options)
+        )
+        most = max(*limits.values(), inner, given["num_restarts"], self._options.get("init_batch_limit", 0))
+        return not is_far_from_the_limit(self._guard.widest * most)
+
     def _probe(self, functions: list[AcquisitionFunction]) -> dict[str, int]:
         try:
             # What the function says of points that BoTorch never chose is of no use to the caller.
-            with preserved_random_state(self._given["bounds"].device), warnings.catch_warnings(action="ignore"):
+            with (
+                preserved_random_state(self._given["bounds"].device),
+                warnings.catch_warnings(action="ignore"),
+                self._guard.covering(),
+            ):
                 each = [self._measure(function) for function in functions]
         except Exception as error:  # If the call itself is at fault, BoTorch will say so.
             if isinstance(error, MemoryError) or is_out_of_memory(error):

@@ -97,17 +97,17 @@ def fit_gpytorch_mll(
         request = Request(closure, optimizer, closure_kwargs, optimizer_kwargs, data_loader, kwargs)
         check_request(view, request)
         _require_own_loop(view, request, checkpoint is not None, ranks.size > 1)
-        saving, is_accelerated = Saving(names.FIT, checkpoint, checkpoint_every), view.device.type != "cpu"
+        saving = Saving(names.FIT, checkpoint, checkpoint_every)
         training = Training(
             view, ranks, data_loader, memory_limit, saving, progress=progress, has_closure=closure is not None
         )
-        with training.run as run, as_budget_error(run.pool), chunked_solves(is_accelerated), torch.enable_grad():
+        with training.run as run, as_budget_error(run.pool), torch.enable_grad():
             training.start()
             fitted = _fit(view, training, request, question_of(request, view) if training.checkpointer.is_on else {})
             ranks.barrier()
     if run.status == "failed":
         warn(f"The fit stopped early: {run.stop_reason}. Check the data's scale and the step size.", RuntimeWarning)
-    return _cpu_copy_or_same(fitted) if to_cpu and is_accelerated else fitted
+    return _cpu_copy_or_same(fitted) if to_cpu and view.device.type != "cpu" else fitted
 
 
 def _require_own_loop(view: ModelView, request: Request, saves: bool, is_distributed: bool) -> None:
@@ -124,7 +124,8 @@ def _fit(view: ModelView, training: Training, request: Request, question: Questi
     run, is_default = training.run, not (request.routine or request.settings or request.closure)
     if view.custom_fit is not None:
         run.strategy = f"{type(view.model).__name__}.custom_fit"
-        return view.custom_fit(**request.for_custom_fit)
+        with chunked_solves(view.device.type != "cpu"):
+            return view.custom_fit(**request.for_custom_fit)
     # One by one, members take less memory and fewer steps. A plain list's may share parameters, and then cannot be.
     are_independent = view.members and sum(len(each.trainable()) for each in view.members) == len(view.trainable())
     if view.members and (view.is_botorch or training.loader is not None or (is_default and are_independent)):

@@ -1,5 +1,6 @@
 """The loss of an MLL and its gradients, for any optimiser."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from safefit._gp.upstream.models import likelihood_arguments
 from safefit._gp.upstream.threads import evaluation_lock
 from safefit._gp.upstream.view import ModelView
 from safefit._torch.distributed import Ranks
+from safefit._torch.solves import SolveGuard
 
 T = TypeVar("T")
 
@@ -33,6 +35,7 @@ class Objective:
     def __init__(self, view: ModelView, run: Run, ranks: Ranks) -> None:
         self.view, self.mll, self.run, self.ranks, self.budget = view, view.mll, run, ranks, run.budget or 0
         self._parameters: list[Tensor] = list(view.modules().parameters())
+        self._guard = SolveGuard(view.device)
         self._kernels = [module for module in view.mll.modules() if isinstance(module, Kernel)]
 
     @property
@@ -43,6 +46,11 @@ class Objective:
     def is_estimate(self) -> bool:
         """Whether the loss and the gradient are estimates, which need not agree with each other."""
         return False
+
+    @property
+    def rows_at_once(self) -> int:
+        """How large the next evaluation is, where evaluations differ in size."""
+        return 0 if self.batches is None else self.batches.step_rows
 
     def evaluate(self, kwargs: Mapping[str, object], others: Iterable[Tensor] = ()) -> Tensor:
         """Compute the detached loss of each model of a batch, and leave the gradients of their sum in `.grad`.
@@ -58,15 +66,25 @@ class Objective:
         """Average a loss and the gradients over the ranks."""
         return self.ranks.average(loss, self._parameters)
 
-    def with_backoff(self, work: Callable[[], T], others: Iterable[Tensor] = ()) -> T:
-        """Run `work` from empty gradients, and again with less if memory runs out."""
+    def with_backoff(self, work: Callable[[], T], others: Iterable[Tensor] = (), rows: int | None = None) -> T:
+        """Run `work` from empty gradients, and again with less if memory runs out.
+
+        Args:
+            rows: How many it takes at once, if that is not `rows_at_once`.
+        """
+        site = getattr(inspect.unwrap(work), "__code__", object())  # Which work this is, whatever it has captured.
 
         def attempt() -> T:
             for parameter in (*self._parameters, *others):
                 parameter.grad = None
             active_dims = [kernel.active_dims for kernel in self._kernels]
             try:
-                with evaluation_lock(self.ranks.size), torch.enable_grad(), self.ranks.recovering_together():
+                with (
+                    evaluation_lock(self.ranks.size),
+                    torch.enable_grad(),
+                    self.ranks.recovering_together(),
+                    self._guard.covering(site, self.rows_at_once if rows is None else rows),
+                ):
                     return work()
             except BaseException:
                 # GPyTorch unsets active_dims while it evaluates a kernel, and does not put it back after an error.
@@ -74,7 +92,12 @@ class Objective:
                     kernel.active_dims = dims
                 raise
 
-        return with_backoff(attempt, evaluation_lock(self.ranks.size)(self.shrink), self.run.pool)
+        @evaluation_lock(self.ranks.size)
+        def shrink() -> None:
+            self._guard = SolveGuard(self.view.device)  # Another solver makes other solves.
+            self.shrink()
+
+        return with_backoff(attempt, shrink, self.run.pool)
 
     def backward(self, weight: float, kwargs: Mapping[str, object]) -> Tensor:
         """Compute the losses, and add the gradients of `weight` times their sum to `.grad`."""
@@ -128,9 +151,14 @@ class ListObjective(Objective):
     def is_estimate(self) -> bool:
         return any(member.is_estimate for member in self._members)
 
+    @property
+    def rows_at_once(self) -> int:
+        return max(member.rows_at_once for member in self._members)
+
     def backward(self, weight: float, kwargs: Mapping[str, object]) -> Tensor:
         losses = []
-        for self._current, member in enumerate(self._members):  # noqa: B020
+        for index, member in enumerate(self._members):
+            self._current = index
             losses.append(member.backward(weight / len(self._members), kwargs).detach().sum())
         return torch.stack(losses).mean()
 

@@ -22,7 +22,6 @@ from safefit._gp.training import Training, ranks_for
 from safefit._gp.upstream.view import ModelView, view_of
 from safefit._torch.descent import Descent, NotFinite, held_by
 from safefit._torch.distributed import RankStopped
-from safefit._torch.solves import chunked_solves
 from safefit._torch.state import OptimizerState, plain
 
 _MOST_LISTED = 12
@@ -204,8 +203,7 @@ class _Stepper:
             optimizer.zero_grad()
 
     def _advance(self) -> float:
-        with chunked_solves(self._training.view.device.type != "cpu"):
-            self._descent.advance(self._loss, self._loss, stops=self._warn_of_unused_parameters)
+        self._descent.advance(self._loss, self._loss, stops=self._warn_of_unused_parameters)
         return self._descent.last_finite_loss
 
     def _loss(self) -> Tensor:

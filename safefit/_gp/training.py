@@ -32,7 +32,7 @@ from safefit._gp.upstream.threads import evaluation_lock
 from safefit._gp.upstream.view import ModelView, view_of
 from safefit._gp.upstream.wrappers import keep_wrapper
 from safefit._gp.variational.objective import VariationalObjective
-from safefit._torch.accelerator import pool_of
+from safefit._torch.accelerator import physical_device, pool_of
 from safefit._torch.distributed import SINGLE_RANK, Ranks
 
 Loader = Iterable[object]
@@ -134,7 +134,7 @@ class Training:
 
     def _agree_with_the_other_ranks(self, limit: Limit) -> int:
         """Check that all have the same job, and return the least budget. Equal ones lead to the same tiles."""
-        view, host = self.view, socket.gethostname()
+        view, host = self.view, (socket.gethostname(), physical_device(self.view.device))
         is_sharded, is_held = all(part.is_variational for part in view.parts), self.loader is None
         identity = identity_of(view, with_transforms=not is_held, with_data=not is_sharded)
         identity["held"] = statistics_of(view) if is_held else {}
@@ -148,8 +148,7 @@ class Training:
         for (rank, theirs), (section, complaint) in itertools.product(enumerate(identities), complaints.items()):
             if found := difference(identities[0][section], theirs[section]):
                 raise ValueError(f"Ranks 0 and {rank} {complaint.format(found)}")
-        sharers = hosts.count(host) if view.device.type == "cpu" else 1
-        return min(self.ranks.all_gather(limit.resolve(pool_of(view.device).free() // sharers)))
+        return min(self.ranks.all_gather(limit.resolve(pool_of(view.device).free() // hosts.count(host))))
 
     def _tidy(self) -> None:
         self.checkpointer.close()

@@ -20,6 +20,8 @@ from safefit._torch.state import restore, snapshot
 T = TypeVar("T")
 
 _MESSAGE_BYTES = 400
+# In the errors of gloo and NCCL. Any other error of a collective is this rank's own, such as a fault of its device.
+_LOST_CONNECTION = ("connection", "peer", "timed out", "timeout", "broken pipe", "remote process", "was aborted")
 # How long a rank that has failed waits to tell the others. If it gives up and exits, they lose their connection.
 _PATIENCE = datetime.timedelta(seconds=30)
 
@@ -185,6 +187,8 @@ class Ranks:
             yield
         except RuntimeError as error:
             self.disband()
+            if not any(sign in str(error).lower() for sign in _LOST_CONNECTION):
+                raise
             raise RuntimeError("Another rank has died or does not answer. Its log will say why.") from error
         self._owes_payload = False
 

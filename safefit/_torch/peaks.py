@@ -1,19 +1,21 @@
 """The most tensor memory that a piece of work holds at once, backward pass included, on any device."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._ops import OpOverload
+
+from safefit._torch.dispatch import Interceptor
 
 # These copy their matrix once for each member of the batch that it is broadcast over.
 _COPYING = ("linalg_solve_triangular", "cholesky_solve", "triangular_solve", "bmm", "baddbmm", "linalg_cholesky_ex")
 
 
 def peak_of(work: Callable[[], object]) -> int:
+    """Run `work`, and return the most bytes of tensors that it held at once."""
     with _Tracker() as tracker:
         work()
     tracker.forget()
@@ -24,20 +26,16 @@ class _Token:
     pass
 
 
-class _Tracker(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return "torch._dynamo" in sys.modules  # Hiding from torch's compiler imports it, which takes seconds.
-
+class _Tracker(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
         self._tokens: weakref.WeakKeyDictionary[Any, _Token] = weakref.WeakKeyDictionary()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def intercept(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        result = func(*args, **kwargs)
+        if not isinstance(func, OpOverload):  # An operator that takes functions has no schema.
+            return result
         returns = zip(result if isinstance(result, tuple) else (result,), func._schema.returns, strict=False)
         for made, declared in returns:
             if isinstance(made, Tensor) and made.layout == torch.strided:
@@ -49,8 +47,8 @@ class _Tracker(TorchDispatchMode):
     def forget(self) -> None:
         self._tokens.clear()
 
-    def _note(self, made: Tensor, viewed: Any) -> None:
-        """A view of a tensor subclass may have a storage of its own, so storages share a token for their bytes."""
+    def _note(self, made: Tensor, viewed: object) -> None:
+        """Count a new tensor. A view of a subclass may have a storage of its own, so storages share a token."""
         if viewed is None:
             self._tokens[made.untyped_storage()] = token = _Token()
             self.live += (size := made.numel() * made.element_size())
@@ -62,7 +60,7 @@ class _Tracker(TorchDispatchMode):
         self.live -= size
 
 
-def _hidden_copies(func: Any, args: Any) -> int:
+def _hidden_copies(func: OpOverload, args: tuple[object, ...]) -> int:
     if func.overloadpacket.__name__ not in _COPYING:
         return 0
     matrices = [argument for argument in args if isinstance(argument, Tensor) and argument.dim() > 1]

@@ -1,7 +1,7 @@
 """Trying a model on a few rows, to learn what it would allocate for many."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,7 +35,13 @@ def growth_of(work: Callable[[int], object], step: int) -> Growth:
 class _Counter(TorchFunctionMode):
     total = 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") not in ("__get__", "detach"):
             for made in result if isinstance(result, tuple) else (result,):

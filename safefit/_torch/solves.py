@@ -6,13 +6,15 @@ mode sees the solves inside torch's built-in backward functions, and it follows 
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._ops import OpOverload
+
+from safefit._torch.dispatch import Interceptor
 
 MAX_RIGHT_HAND_SIDES = 524_280
 
@@ -24,24 +26,55 @@ _SOLVES: dict[Any, int] = {
     _aten.cholesky_solve: 0,
     _aten.linalg_lu_solve: 2,
 }
+# Work that is called the same may still vary, as the last chunk of a pass does from the others.
+_MARGIN = 4
 
 
-def chunked_solves(needed: bool) -> AbstractContextManager[Any]:
-    """A context in which wide solves on accelerators are split. It slows every operation, so ask only if `needed`."""
+def chunked_solves(needed: bool) -> AbstractContextManager[object]:
+    """Split wide solves on accelerators, in code that cannot be seen into. It slows every operation."""
     return _ChunkedSolves() if needed else contextlib.nullcontext()
 
 
-class _ChunkedSolves(TorchDispatchMode):
-    supports_higher_order_operators = True
+class SolveGuard:
+    """Splits wide solves in work that repeats, and stays out of the way once it has seen that there are none.
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    Attributes:
+        widest: The most right-hand sides that it has seen in one solve.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.widest, self._is_needed = 0, device.type != "cpu"
+        self._safe_sizes: dict[Hashable, int] = {}
+
+    @contextlib.contextmanager
+    def covering(self, work: Hashable = None, size: int = 1) -> Iterator[None]:
+        """Guard one run of some `work`, unless one of at least that `size` has ended far from the limit."""
+        if not self._is_needed or size <= self._safe_sizes.get(work, -1):
+            yield
+            return
+        with _ChunkedSolves() as mode:
+            yield
+        self.widest = max(self.widest, mode.widest)
+        if is_far_from_the_limit(mode.widest):
+            self._safe_sizes[work] = size
+
+
+def is_far_from_the_limit(right_hand_sides: int) -> bool:
+    return _MARGIN * right_hand_sides <= MAX_RIGHT_HAND_SIDES
+
+
+class _ChunkedSolves(Interceptor):
+    widest = 0
+
+    def intercept(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         position = _SOLVES.get(getattr(func, "overloadpacket", None))
         if position is None:
             return func(*args, **kwargs)
         rhs = args[position]
         dim = -1 if kwargs.get("left", True) else -2
-        if rhs.device.type == "cpu" or rhs.dim() < 2 or rhs.size(dim) <= MAX_RIGHT_HAND_SIDES:
+        width = 0 if rhs.device.type == "cpu" or rhs.dim() < 2 else rhs.size(dim)
+        self.widest = max(self.widest, width)
+        if width <= MAX_RIGHT_HAND_SIDES:
             return func(*args, **kwargs)
 
         outputs = [argument.name for argument in func._schema.arguments if argument.is_out]
@@ -57,7 +90,7 @@ class _ChunkedSolves(TorchDispatchMode):
 
 
 def _solve_in_chunks(solve: Callable[[Tensor], Any], rhs: Tensor, dim: int) -> list[Tensor]:
-    """The solution, followed by the copy of the matrix that `triangular_solve` also returns."""
+    """Return the solution, followed by the copy of the matrix that `triangular_solve` also returns."""
     solution: Any = None
     for start in range(0, rhs.size(dim), MAX_RIGHT_HAND_SIDES):
         width = min(MAX_RIGHT_HAND_SIDES, rhs.size(dim) - start)

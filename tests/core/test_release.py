@@ -28,11 +28,11 @@ def test_garbage_is_collected_before_the_device_cache_is_emptied(simulated, monk
     before, held_when_emptied = simulated.live, []
     monkeypatch.setattr(torch.simulated, "empty_cache", lambda: held_when_emptied.append(simulated.live))
     with safefit.scope() as scope:
-        cycle = [torch.ones(1000, device="simulated")]
+        cycle = [torch.ones(10 * MIB, device="simulated")]
         cycle.append(cycle)
         del cycle
     assert held_when_emptied == [before]
-    assert (scope.report.peak_bytes, scope.report.released_bytes, scope.report.kept_bytes) == (4000, 4000, 0)
+    assert (scope.report.peak_bytes, scope.report.released_bytes, scope.report.kept_bytes) == (40 * MIB, 40 * MIB, 0)
 
 
 def test_a_fit_releases_once(simulated):
@@ -126,3 +126,56 @@ def test_the_budget_error_survives_pickling():
     error = pickle.loads(pickle.dumps(safefit.MemoryBudgetError(2 * MIB, MIB, "Raise it.")))
     assert isinstance(error, MemoryError)
     assert str(error) == "This needs about 2.0 MiB, and 1.0 MiB is allowed. Raise it."
+
+
+@pytest.fixture
+def full_collections():
+    def count(phase, info):
+        seen.extend([1] * (phase == "stop" and info["generation"] == 2))
+
+    seen = []
+    safefit.release()
+    gc.disable()
+    gc.callbacks.append(count)
+    yield seen
+    gc.callbacks.remove(count)
+    gc.enable()
+
+
+def test_on_a_device_only_a_fit_always_collects(simulated, full_collections):
+    model, mll = zoo.build("single task", "simulated")
+    points = zoo.data(5, seed=1)[0]
+    function = botorch.acquisition.PosteriorMean(model)
+    bounds = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=points.dtype).to("simulated")
+    for _ in range(2):  # The first round pays for imports, and for the host's growth by those.
+        safefit.fit_gpytorch_mll(mll, optimizer_kwargs={"step_limit": 1}, to_cpu=False)
+        assert full_collections
+        full_collections.clear()
+        safefit.predict(model, points)
+        safefit.optimize_acqf(function, bounds, 1, 1, 4, {"maxiter": 1})
+        with safefit.scope():
+            pass
+        later, full_collections[:] = len(full_collections), []
+    assert later == 0
+
+
+def test_garbage_on_a_device_is_summed_over_calls(simulated, full_collections):
+    before = simulated.live
+    for _ in range(12):
+        with safefit.scope():
+            cycle = [torch.empty(2 * MIB, device="simulated")]
+            cycle.append(cycle)
+            del cycle
+        assert simulated.live - before < 32 * MIB
+    assert 2 <= len(full_collections) <= 4
+
+
+def test_a_scope_counts_every_card(monkeypatch):
+    held = {0: 5, 1: 0}
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: held[device.index])
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    with safefit.scope() as scope:
+        held[1] = 700
+    assert (scope.report.peak_bytes, scope.report.kept_bytes) == (700, 700)

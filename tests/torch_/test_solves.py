@@ -1,14 +1,16 @@
 import contextlib
 
+import botorch
 import gpytorch
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 import safefit
 from safefit._torch import solves
 from tests.support import zoo
 from tests.support.tools import python
+from tests.support.versions import needs
 
 TRUE_LIMIT = 524_280
 
@@ -151,3 +153,79 @@ def test_with_no_accelerator_nothing_is_intercepted():
             print(_get_current_dispatch_mode(), torch.cuda.is_initialized())
     """
     assert python(code, CUDA_VISIBLE_DEVICES="") == "None False"
+
+
+def modes_during(model):
+    """Record, at each evaluation of the model's mean, whether a mode of safefit's is on."""
+    seen = []
+
+    def note(mean):
+        stack = _get_current_dispatch_mode_stack()
+        seen.append(any(type(mode).__module__.startswith("safefit") for mode in stack))
+        return mean
+
+    zoo.sabotage(model, 0, note)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["single task", "plain variational"])
+@pytest.mark.parametrize("by_loop", [False, True])
+def test_the_steady_steps_of_a_small_fit_run_without_the_mode(name, by_loop, device):
+    model, mll = zoo.build(name, device)
+    seen, loader = modes_during(model), zoo.loader_for(name).get("data_loader")
+    if by_loop:
+        list(safefit.train_steps(mll, torch.optim.Adam(mll.parameters()), 6, loader))
+    else:
+        settings = {"step_limit": 5} if loader else {"options": {"maxiter": 5}}
+        safefit.fit_gpytorch_mll(mll, data_loader=loader, optimizer_kwargs=settings, to_cpu=False)
+    assert any(seen)
+    assert seen[-5:] == [False] * 5
+    with safefit.scope():
+        list(safefit.train_steps(mll, torch.optim.Adam(mll.parameters()), 3, loader))
+    assert seen[-3:] == [True] * 3
+
+
+def test_a_wide_batch_after_narrow_ones_is_chunked(device, low_limit):
+    X, Y = zoo.data(120)
+    batches = [(X[:3], Y[:3]), (X[3:6], Y[3:6]), (X, Y), (X[:3], Y[:3]), (X, Y)]
+    losses = []
+    for where in (device, "cpu"):
+        model, mll = zoo.plain_variational(X.to(where), Y.to(where), inducing=2)
+        model.variational_strategy.variational_params_initialized.fill_(1)
+        losses.append([step.loss for step in safefit.train_steps(mll, torch.optim.Adam(mll.parameters()), 5, batches)])
+    assert losses[0] == pytest.approx(losses[1])
+
+
+def test_wide_predictions_and_acquisitions_are_chunked(device, low_limit):
+    X, bounds = zoo.data(300, seed=1)[0], torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
+    model, on_host = zoo.build("single task", device)[0], zoo.build("single task")[0]
+    torch.testing.assert_close(safefit.predict(model, X).variance, safefit.predict(on_host, X).variance)
+    function = botorch.acquisition.qUpperConfidenceBound(model, 1.0)
+    assert safefit.optimize_acqf(function, bounds.to(device), 60, 1, 2, {"maxiter": 1})[1].isfinite()
+
+
+@needs(torch="2.8")
+def test_a_function_first_called_inside_is_compiled(device):
+    def backend(graph, inputs):
+        return lambda *args: compiled_calls.append(1) or graph(*args)
+
+    compiled_calls, function = [], torch.compile(lambda x: x.sin() + 1, backend=backend)
+    with safefit.scope():
+        torch.testing.assert_close(function(torch.zeros(3)), torch.ones(3))
+    function(torch.zeros(3))
+    assert compiled_calls == [1, 1]
+
+
+def test_the_mode_does_not_import_the_compiler_and_lets_others_do_so():
+    code = """
+        import sys, torch
+        from safefit._torch.solves import chunked_solves
+        graphs = []
+        with chunked_solves(True):
+            torch.ones(2).sum()
+            print("torch._dynamo" in sys.modules)
+            if torch.__version__ >= "2.8":
+                torch.compile(lambda x: x.sin() + 1, backend=lambda graph, _: graphs.append(1) or graph)(torch.ones(2))
+        print(len(graphs) == (torch.__version__ >= "2.8"))
+    """
+    assert python(code).split() == ["False", "True"]

@@ -3,42 +3,45 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from safefit._core.memory.host import HOST
 from safefit._core.memory.pool import Pool
 from safefit._core.memory.sizes import MIB
 
-# A full collection takes longer than a small fit, so it waits until the process has grown by this much.
+# A full collection takes longer than a small fit, so it waits until the host or a device has grown by this much.
 _WORTH_COLLECTING = 32 * MIB
 
 # Each breaks cycles that run through native code, where the collector cannot see them, and says if it found any.
 CYCLE_BREAKERS: list[Callable[[], bool]] = []
 
-_lowest_since_collection: int | None = None
+# By the name of the pool.
+_lowest_since_collection: dict[str, int] = {}
 
 
 def reclaim_everything(accelerators: Iterable[Pool] = ()) -> None:
-    """Collect all garbage, and then trim the caches of the accelerators and of the host."""
-    global _lowest_since_collection
+    """Collect all garbage, and then hand back what the allocators have cached."""
     gc.collect()
     if sum(break_cycles() for break_cycles in CYCLE_BREAKERS):
         gc.collect()
-    for pool in accelerators:
-        pool.trim()
     if (cupy := sys.modules.get("cupy")) is not None:
         with contextlib.suppress(RuntimeError):  # With no working driver, it holds nothing.
             cupy.get_default_memory_pool().free_all_blocks()
             cupy.get_default_pinned_memory_pool().free_all_blocks()
-    HOST.trim()
-    _lowest_since_collection = HOST.used()
+    _lowest_since_collection.clear()
+    for pool in (*accelerators, HOST):
+        pool.trim()
+        _lowest_since_collection[pool.name] = pool.used()
 
 
-def reclaim_host(used_on_entry: int) -> None:
-    """Trim the allocator, and collect if the growth over this call and the earlier ones pays for it."""
-    global _lowest_since_collection
+def reclaim_if_it_pays(used_on_entry: Mapping[str, int], accelerators: Sequence[Pool] = ()) -> None:
+    """Trim the allocators, and collect first if a pool's growth over this call and the earlier ones pays for that."""
     HOST.trim()
-    used = HOST.used()
-    _lowest_since_collection = min(used, used_on_entry, _lowest_since_collection or used)
-    if used - _lowest_since_collection >= _WORTH_COLLECTING:
-        reclaim_everything()
+    for pool in (*accelerators, HOST):
+        used, name = pool.used(), pool.name
+        lowest = min(used, used_on_entry.get(name, used), _lowest_since_collection.get(name, used))
+        _lowest_since_collection[name] = lowest
+        if used - lowest >= _WORTH_COLLECTING:
+            return reclaim_everything(accelerators)
+    for pool in accelerators:
+        pool.trim()

@@ -133,7 +133,7 @@ class _Stages:
             if schedule.begin(work.evaluation(rows, inducing), len(stages) - index, gain):
                 self._stage, self._rows, self._used = index, rows, inducing
                 self._checkpointer.track(self._entry, self.state_dict)
-                self._run_stage(self._data(rows))
+                self._run_stage(rows)
         return self._rows
 
     def _likely_gain(self, rows_so_far: int, rows: int, inducing: int) -> float:
@@ -147,12 +147,12 @@ class _Stages:
         of_points = min(self._slack, counts.pop(id(self._points), 0) * shortfall)
         return of_points + sum(counts.values()) * shortfall
 
-    def _run_stage(self, data: Data) -> None:
-        slack = math.inf
+    def _run_stage(self, rows: int) -> None:
+        data, slack = self._data(rows), math.inf
 
         def closure() -> tuple[Tensor, list[Tensor | None]]:
             nonlocal slack
-            loss, slack = self._objective.with_backoff(lambda: self._backward(data))
+            loss, slack = self._objective.with_backoff(lambda: self._backward(data), rows=rows)
             self._schedule.record(value := loss.item())
             self._run.advance(value)
             return loss, []

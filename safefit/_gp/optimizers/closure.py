@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from safefit._gp.optimizers.base import GiveWay, Problem
+from safefit._torch.solves import chunked_solves
 
 
 class Closure:
@@ -59,7 +60,8 @@ class Closure:
             losses, gradients = problem.objective.evaluate(problem.closure_kwargs | kwargs), self._gradients()
         else:
             assert users is not None
-            losses, gradients = users(**problem.closure_kwargs | kwargs)
+            with chunked_solves(problem.view.device.type != "cpu"):
+                losses, gradients = users(**problem.closure_kwargs | kwargs)
         if self._needs_exact_loss and problem.is_estimate:
             raise GiveWay
         problem.run.advance(loss := losses.sum().item())

@@ -1,6 +1,5 @@
 """A fitting routine that the user passed as `optimizer=`."""
 
-import contextlib
 import math
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
 from safefit._gp.optimizers.best import BestPoint
 from safefit._gp.optimizers.closure import Closure
 from safefit._gp.upstream.fitting import botorch_takes_custom_losses
+from safefit._torch.solves import chunked_solves
 
 
 class UserRoutine(Optimizer):
@@ -23,7 +23,8 @@ class UserRoutine(Optimizer):
         routine = problem.request.routine
         assert routine is not None
         self.name = getattr(routine, "__name__", self.name)
-        return call_routine(routine, problem, builds_own_closure=problem.view.is_botorch)
+        with chunked_solves(problem.view.device.type != "cpu"):  # It may evaluate the model by itself.
+            return call_routine(routine, problem, builds_own_closure=problem.view.is_botorch)
 
 
 def call_routine(
@@ -54,7 +55,7 @@ def call_routine(
     try:
         if is_passed or not (builds_own_closure and botorch_takes_custom_losses()):
             return Outcome(routine(view.mll, closure=closure, **settings))
-        with contextlib.nullcontext() if view.has_custom_loss else closure.as_custom_loss():
+        with chunked_solves(view.device.type != "cpu") if view.has_custom_loss else closure.as_custom_loss():
             return Outcome(routine(view.mll, closure=None, **settings))
     except (KeyboardInterrupt, GiveWay):
         best.restore()

@@ -1,5 +1,6 @@
 """Keeping factorisations between calls, for exactly as long as the model stays the same."""
 
+import collections
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from safefit._core.run import Run
 from safefit._gp.posterior.factors import Factors
 from safefit._gp.upstream.caches import cache_of, drop_caches
+from safefit._torch.checksum import checksum
 
 _KEY = "safefit"
 
@@ -23,34 +26,38 @@ class FactorCache:
         self._fingerprint = b""
 
     @staticmethod
-    def of(model: Module) -> "FactorCache":
+    def of(model: Module, run: Run) -> "FactorCache":
         """Take the last call's cache. If anything has changed since, drop the model's own too, and start anew."""
         cache = cache_of(model).pop(_KEY, None)
-        if cache is None or cache._fingerprint != _fingerprint_of(model):
+        if cache is None or cache._fingerprint != _fingerprint_of(model, run):
             cache = FactorCache()
             drop_caches(model)
         return cache
 
-    def keep_on(self, model: Module) -> None:
-        self._fingerprint = _fingerprint_of(model)
+    def keep_on(self, model: Module, run: Run) -> None:
+        self._fingerprint = _fingerprint_of(model, run)
         cache_of(model)[_KEY] = self
 
     def __reduce__(self) -> Any:
         return type(None), ()  # A pickle or a copy of the model goes without.
 
 
-def _fingerprint_of(model: Module) -> bytes:
+def _fingerprint_of(model: Module, run: Run) -> bytes:
     """Hash the contents: GPyTorch's setters write through `.data`, which torch's version counters do not see."""
-    digest = hashlib.sha256()
+    digest, on_devices = hashlib.sha256(), collections.defaultdict(list)
     for module in model.modules():
         digest.update(str(id(module)).encode())
         for value in _values_in([*vars(module).values(), *module._parameters.values(), *module._buffers.values()]):
             if isinstance(value, Tensor) and value.layout == torch.strided:
                 digest.update(f"{value.shape}{value.dtype}{value.device}".encode())
-                for part in value.detach().reshape(-1).split(2**18):
-                    digest.update(np.ascontiguousarray(part.cpu().numpy()).data)
+                if not value.is_cpu:
+                    on_devices[value.device].append(value)
+                for part in value.detach().reshape(-1).split(2**18) if value.is_cpu else ():
+                    digest.update(np.ascontiguousarray(part.numpy()).data)
             elif isinstance(value, int | float | str):
                 digest.update(repr(value).encode())
+    for tensors in on_devices.values():
+        digest.update(str(checksum(tensors, (run.budget or 0) // 4)).encode())
     return digest.digest()
 
 

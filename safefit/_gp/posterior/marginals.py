@@ -29,7 +29,7 @@ from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
 from safefit._gp.upstream.wrappers import is_botorch_wrapper, wrapper_for_prediction
 from safefit._torch.accelerator import pool_of, preserved_random_state
 from safefit._torch.probing import Growth, growth_of
-from safefit._torch.solves import chunked_solves
+from safefit._torch.solves import SolveGuard, chunked_solves
 
 # Larger chunks are no faster, unless what every chunk repeats is larger still.
 _AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 12 * MIB, GIB
@@ -49,13 +49,13 @@ def predict_gp(
         raise ValueError("This model does not hold its likelihood. For observation_noise=True, pass its MLL instead.")
     device = device_of(model)
     inputs = Inputs(X, model, device, dtype_of(model))
-    with Run(pool_of(device), limit, progress=progress) as run, chunked_solves(device.type != "cpu"):  # noqa: SIM117
-        with torch.no_grad(), settings.use_keops(False), _evaluating(model, inner, likelihood):
-            cache = FactorCache.of(model)
-            with contextlib.ExitStack() as stack:
-                moments = _Moments(model, likelihood if noisy else None, noisy, _use_factors(cache, model, run, stack))
-                results = _in_chunks(moments, inputs, variance, run)
-            cache.keep_on(model)
+    run = Run(pool_of(device), limit, progress=progress, is_fit=False)
+    with run, torch.no_grad(), settings.use_keops(False), _evaluating(model, inner, likelihood):
+        cache = FactorCache.of(model, run)
+        with contextlib.ExitStack() as stack:
+            moments = _Moments(model, likelihood if noisy else None, noisy, _use_factors(cache, model, run, stack))
+            results = _in_chunks(moments, inputs, variance, run)
+        cache.keep_on(model, run)
     return Prediction(results[0], results[1] if variance else None)
 
 
@@ -176,7 +176,8 @@ def _in_chunks(moments: _Moments, inputs: Inputs, variance: bool, run: Run) -> l
         raise run.ran_out("Free some memory.")
 
     rows_before = inputs.rows
-    with preserved_random_state(device_of(moments.model)):
+    guard = SolveGuard(device := device_of(moments.model))
+    with preserved_random_state(device), chunked_solves(device.type != "cpu"):
         growth = with_backoff(measure, give_up, run.pool)
     small, large = shapes[2][0].shape, shapes[4][0].shape
     axis = next(axis for axis in range(len(small)) if small[axis] != large[axis])
@@ -184,7 +185,12 @@ def _in_chunks(moments: _Moments, inputs: Inputs, variance: bool, run: Run) -> l
     shape = (*small[:axis], stretch * inputs.rows, *small[axis + 1 :])
     results = [torch.empty(shape, dtype=moment.dtype, device="cpu") for moment in shapes[2]]
     chunks = Chunks(run, *_chunk_size(growth, moments, run))
-    for start, parts in chunks.map(inputs.rows, lambda *span: moments(inputs.chunk(*span), variance)):
+
+    def chunk(start: int, stop: int) -> list[Tensor]:
+        with guard.covering(size=stop - start):
+            return moments(inputs.chunk(start, stop), variance)
+
+    for start, parts in chunks.map(inputs.rows, chunk):
         for result, part in zip(results, parts, strict=True):
             result.narrow(axis, stretch * start, part.size(axis)).copy_(part.cpu())
     if not inputs.is_flat:
