@@ -188,7 +188,11 @@ def _indexed_by_batch(loader: Iterable[object]) -> Iterable[object]:
     if type(dataset) is not TensorDataset or loader.batch_sampler is None:
         return loader
     return DataLoader(
-        _ByBatch(dataset, subsets), sampler=loader.batch_sampler, batch_size=None, generator=loader.generator
+        _ByBatch(dataset, subsets),
+        sampler=loader.batch_sampler,
+        batch_size=None,
+        generator=loader.generator,
+        pin_memory=loader.pin_memory,
     )
 
 

@@ -29,6 +29,7 @@ from safefit._torch.results import OptimizationStatus, make_result
 
 _LARGEST_SAMPLE = 65_536
 _CHUNK_ENTRIES = 2**19
+_MOST_ROWS_ON_A_DEVICE = 130_000  # Each row is a right-hand side, and this is still far from cuBLAS's limit.
 # Of more inducing points than this, the first stage uses a part. It then knows whether the rest are worth moving.
 _MOST_INDUCING_AT_FIRST = 512
 _NEGLIGIBLE_SLACK = 1e-3
@@ -68,6 +69,7 @@ class _Stages:
         self._points = gp.strategy.inducing_points
         self._inducing = self._used = self._points.size(-2)
         self._slack = math.inf
+        self._kept_rows: list[Batch] | None = None
         self._sample, self._total = fair_sample(
             self._epoch, lambda b: sample_size(objective, b, _LARGEST_SAMPLE), self._ranks
         )
@@ -75,6 +77,7 @@ class _Stages:
         self._jitter = Jitter(objective, checkpointer)
         targets = target_rows(gp.mll, self._sample)
         self._spread = torch.ones(()) if targets is None else spread_of(targets)
+        self._twice_the_variance = 2 * self._spread.double().square().to(self._points.device)
 
     def state_dict(self) -> dict[str, float]:
         reached = {"stage": self._stage, "rows": self._rows, "inducing": self._used}
@@ -137,7 +140,7 @@ class _Stages:
         return self._rows
 
     def _likely_gain(self, rows_so_far: int, rows: int, inducing: int) -> float:
-        """A fit of p numbers to n rows falls short of the best by about p / 2n nats a row."""
+        """Estimate what a stage would gain. A fit of p numbers to n rows falls short by about p / 2n nats a row."""
         if not rows_so_far:
             return math.inf
         if inducing > self._used:
@@ -152,10 +155,10 @@ class _Stages:
 
         def closure() -> tuple[Tensor, list[Tensor | None]]:
             nonlocal slack
-            loss, slack = self._objective.with_backoff(lambda: self._backward(data), rows=rows)
-            self._schedule.record(value := loss.item())
-            self._run.advance(value)
-            return loss, []
+            loss, slack = self._objective.with_backoff(lambda: self._backward(data), rows=rows).tolist()
+            self._schedule.record(loss)
+            self._run.advance(loss)
+            return torch.tensor(loss, dtype=torch.float64, device="cpu"), []
 
         def on_best() -> None:
             self._slack = slack
@@ -165,17 +168,17 @@ class _Stages:
         options, bounds = {"maxls": 6, "maxcor": 20, "ftol": 1e-9}, self._objective.view.bounds()
         scaled_minimize(closure, coordinates, bounds, on_best, options=options, stop=self._schedule.is_over)
 
-    def _backward(self, data: Data) -> tuple[Tensor, float]:
+    def _backward(self, data: Data) -> Tensor:
+        """Differentiate the bound. Return it and its slack in one tensor, which the host waits for once."""
         loss, slack = backward_bound(self._gp, self._used_points, data)
         # The bound is computed in float64, but the model will predict in its own dtype. There, a signal variance far
         # above the data's makes rounding errors that are larger than the jitter, so the search is kept from it.
         safe = jitter_of(self._gp.strategy).squeeze(-1) / rounding_of(self._gp.strategy)
-        highest = torch.maximum(safe, 2 * self._spread.to(safe) ** 2)
-        variance = self._gp.strategy.model.forward(self._points[..., :8, :]).lazy_covariance_matrix.diagonal()
-        penalty = 0.1 * (variance.mean(-1) / highest).log().relu().square().sum()
-        if penalty.requires_grad and bool(penalty > 0):
+        highest = torch.maximum(safe, self._twice_the_variance)
+        penalty = 0.1 * (self._gp.signal_variance() / highest).log().relu().square().sum()
+        if penalty.requires_grad:
             penalty.backward()
-        return self._objective.averaged(loss + penalty.detach()), slack
+        return torch.stack([self._objective.averaged(loss + penalty.detach()), slack])
 
     def _used_points(self) -> Tensor:
         if self._used == self._inducing:
@@ -184,7 +187,7 @@ class _Stages:
 
     @torch.no_grad()
     def _choose_start(self, data: Data) -> None:
-        """Inducing points that are repeated, or all from one corner of sorted data, are a trap for a local search."""
+        """Try sampled rows as inducing points. Repeated ones, or those from one corner, trap a local search."""
         points, x = self._points, self._sample.inputs[0]
         if not (points.requires_grad and self._sample.rows >= self._inducing and x.dim() <= points.dim()):
             return
@@ -217,10 +220,10 @@ class _Stages:
         self._run.advance(self._objective.with_backoff(solve))
 
     def _data(self, rows: int) -> Data:
-        """A part of the sample stands for as much of `num_data` as it is of the loader's rows."""
+        """Choose `rows` of the data. They stand for as much of `num_data` as they are of the loader's rows."""
 
         def chunks() -> Iterator[Batch]:
-            whole = [self._sample.take(self._ranks.shard_of(rows))] if rows <= self._sample.rows else self._epoch()
+            whole = [self._sample.take(self._ranks.shard_of(rows))] if rows <= self._sample.rows else self._all_rows()
             for batch in regrouped((batch for batch in whole if batch.rows), self._chunk_rows):
                 for part in self._objective.parts_of(batch, self._chunk_rows()):
                     self._run.show_progress()
@@ -228,8 +231,17 @@ class _Stages:
 
         return Data(chunks, self._gp.mll.num_data * rows / self._total, self._ranks)
 
+    def _all_rows(self) -> Iterable[Batch]:
+        """Read the loader. A device keeps its rows if they are small beside the budget, to save a copy a batch."""
+        size = sum(tensor.nbytes for tensor in self._sample.tensors()) * self._total / self._sample.rows
+        if self._kept_rows is None and not self._points.is_cpu and size < self._objective.budget / 32:
+            self._kept_rows = list(regrouped(self._epoch(), self._chunk_rows))
+        return self._kept_rows or self._epoch()
+
     def _chunk_rows(self) -> int:
-        return max(1, min(self._objective.most_rows // 2, max(1024, min(8192, _CHUNK_ENTRIES // self._used))))
+        """Size a chunk: for the processor's cache on the host, and for the fewest launches on a device."""
+        fastest = max(1024, min(8192, _CHUNK_ENTRIES // self._used)) if self._points.is_cpu else _MOST_ROWS_ON_A_DEVICE
+        return max(1, min(self._objective.most_rows // 2, fastest))
 
     def _epoch(self) -> Iterable[Batch]:
         batches, mll, rows = self._objective.batches, self._gp.mll, 0

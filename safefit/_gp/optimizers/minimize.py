@@ -15,6 +15,7 @@ from torch import Tensor
 
 from safefit._gp.optimizers.best import BestPoint
 from safefit._gp.optimizers.coordinates import Coordinates
+from safefit._torch.accelerator import computing_device, widest_dtype
 from safefit._torch.blas import scipy_threads
 from safefit._torch.minimize import Bounds, Callback, Closure
 from safefit._torch.results import OptimizationResult, OptimizationStatus, make_result
@@ -129,12 +130,14 @@ class _Function:
         on_best: Callable[[], object],
     ) -> None:
         self.tensors = tensors
-        self.best = BestPoint(lambda: _flatten(tensors), functools.partial(_assign, tensors))
+        self._point = point = np.empty(sum(tensor.numel() for tensor in tensors))
+        self.best = BestPoint(point.copy, functools.partial(_assign, tensors))
         self._closure, self._patient, self._reach, self._on_best = closure, patient, reach, on_best
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         if self.best.point is not None and (abs(point - self.best.point) > self._reach).any():
             return self._worse(point)
+        self._point[:] = point
         _assign(self.tensors, point)
         try:
             loss, gradients = self._closure()
@@ -159,12 +162,15 @@ class _Function:
 
 @torch.no_grad()
 def _assign(tensors: list[Tensor], point: np.ndarray) -> None:
-    for tensor, piece in zip(tensors, torch.tensor(point).split([each.numel() for each in tensors]), strict=True):
-        tensor.copy_(piece.view(tensor.shape).to(tensor.dtype))
+    values = torch.tensor(point, dtype=widest_dtype(tensors[0].device), device="cpu").to(tensors[0].device)
+    for tensor, piece in zip(tensors, values.split([each.numel() for each in tensors]), strict=True):
+        tensor.copy_(piece.view(tensor.shape))
 
 
 def _flatten(tensors: list[Tensor]) -> np.ndarray:
-    return np.concatenate([tensor.detach().cpu().double().numpy().ravel() for tensor in tensors])
+    """Join the tensors where they are, so that the host waits for a device only once."""
+    joined = torch.cat([tensor.detach().reshape(-1).to(computing_device(tensors)) for tensor in tensors])
+    return joined.cpu().double().numpy()
 
 
 def _flat_bounds(parameters: dict[str, Tensor], bounds: Bounds, side: int) -> np.ndarray:
@@ -172,7 +178,7 @@ def _flat_bounds(parameters: dict[str, Tensor], bounds: Bounds, side: int) -> np
     limits = ((-math.inf, math.inf)[side] if limit is None else limit for limit in given)
     return _flatten(
         [
-            torch.as_tensor(limit, dtype=getattr(limit, "dtype", torch.float64)).expand(tensor.shape)
+            torch.as_tensor(limit, dtype=getattr(limit, "dtype", torch.float64)).cpu().expand(tensor.shape)
             for limit, tensor in zip(limits, parameters.values(), strict=True)
         ]
     )

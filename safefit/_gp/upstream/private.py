@@ -1,5 +1,7 @@
 """Private names of GPyTorch and BoTorch, under names of our own. tests/gp/upstream fails when one of them changes."""
 
+import copy
+
 from gpytorch import Module as GPyTorchModule
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase as GaussianLikelihoodBase
@@ -26,6 +28,16 @@ def own_jitter(strategy: VariationalStrategyBase) -> object:
 def own_priors(module: GPyTorchModule) -> list[Prior]:
     """List the priors that are registered on the module itself."""
     return [prior for prior, *_ in module._priors.values()]
+
+
+def unchecked_log_prob(prior: Prior, value: Tensor) -> Tensor:
+    """Compute a log density without checking the support, for which the host would wait. Outside, it is not finite."""
+    unchecked = copy.copy(prior)
+    vars(unchecked)["_validate_args"] = False
+    if (base := vars(prior).get("base_dist")) is not None:
+        vars(unchecked)["base_dist"] = base = copy.copy(base)
+        base._validate_args = False
+    return unchecked.log_prob(value)
 
 
 def has_added_loss(module: Module) -> bool:

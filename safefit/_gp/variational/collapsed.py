@@ -15,6 +15,7 @@ from torch import Tensor
 
 from safefit._gp.kernels.tiles import spans
 from safefit._gp.loaders.batches import Batch
+from safefit._gp.upstream.private import unchecked_log_prob
 from safefit._gp.variational.jitter import jitter_of
 from safefit._gp.variational.sparse import Rows, SparseGP
 from safefit._torch.descent import backward_where_needed
@@ -44,7 +45,7 @@ class Optimum(NamedTuple):
     mean: Tensor
     reversed_root: Tensor
     loss: Tensor
-    slack: float
+    slack: Tensor
     weight: float
     rows: int
 
@@ -84,10 +85,10 @@ def best_q(gp: SparseGP, factor: Tensor, points: Tensor, data: Data) -> Optimum:
     mean = torch.linalg.solve_triangular(root.mT, half_solved, upper=True).flip(-2).squeeze(-1)
     complexity = 2 * root.diagonal(dim1=-1, dim2=-2).log().sum() - half_solved.square().sum()
     loss = (data_fit + slack + complexity / weight) / (2 * rows)
-    return Optimum(mean, root, loss, float(slack) / (2 * rows), weight, rows)
+    return Optimum(mean, root, loss, slack / (2 * rows), weight, rows)
 
 
-def backward_bound(gp: SparseGP, points: Callable[[], Tensor], data: Data) -> tuple[Tensor, float]:
+def backward_bound(gp: SparseGP, points: Callable[[], Tensor], data: Data) -> tuple[Tensor, Tensor]:
     """Compute the loss as the MLL would give it at the best q(u), and its slack.
 
     Gradients are added to `.grad`, and are right as a mean over the ranks.
@@ -109,7 +110,7 @@ def backward_bound(gp: SparseGP, points: Callable[[], Tensor], data: Data) -> tu
 
 def prior_loss(gp: SparseGP, population: float) -> Tensor:
     """Compute the priors' part of the loss a row. GPyTorch adds every prior to each model of a batch."""
-    terms = [prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in gp.mll.named_priors()]
+    terms = [unchecked_log_prob(prior, closure(module)).sum() for _, module, prior, closure, _ in gp.mll.named_priors()]
     models = gp.q.batch_shape[: -1 if gp.multitask else None].numel()
     return -sum(terms, gp.q.variational_mean.new_zeros(())) * models / population
 

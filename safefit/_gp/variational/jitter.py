@@ -29,7 +29,9 @@ NEGLIGIBLE_SHARE = 2.5e-3
 
 def jitter_of(strategy: VariationalStrategyBase) -> Tensor:
     """Return a strategy's jitter in float64, as a number or as a column with an entry for each latent function."""
-    return torch.tensor(strategy.jitter_val, dtype=torch.float64, device=strategy.inducing_points.device)
+    value, like = strategy.jitter_val, {"dtype": torch.float64, "device": strategy.inducing_points.device}
+    # The host waits for a copy to a device, and not for a fill.
+    return torch.full((), value, **like) if isinstance(value, float) else torch.tensor(value, **like)
 
 
 def rounding_of(strategy: VariationalStrategyBase) -> float:

@@ -76,6 +76,13 @@ class SparseGP:
         variance = (variance.double() + jitter_of(self.strategy)).expand_as(mean)
         return Rows(cross, targets.double() - mean.double(), variance, noise.double().expand_as(mean))
 
+    def signal_variance(self) -> Tensor:
+        """Compute the prior's variance for each latent function, as a mean over a few inducing points."""
+        prior = self.strategy.model.forward(self.strategy.inducing_points[..., :8, :])
+        if (tuned := _tuned(prior)) is not None:
+            return tuned.variance().expand(prior.batch_shape)
+        return prior.lazy_covariance_matrix.diagonal().mean(-1)
+
     def describes(self, batch: Batch) -> bool:
         """Tell whether the data has the shapes of q(u), and the prior of the inducing points does not depend on it."""
         points, x = self.strategy.inducing_points[..., :16, :], batch.inputs[0][..., :16, :]

@@ -97,6 +97,14 @@ def test_priors_and_added_losses():
     assert (private.has_added_loss(penalised), private.has_added_loss(model)) == (True, False)
 
 
+def test_a_priors_density_without_its_check():
+    prior = gpytorch.priors.LogNormalPrior(0.0, 1.0, validate_args=True)
+    assert private.unchecked_log_prob(prior, torch.tensor(2.0)) == prior.log_prob(torch.tensor(2.0))
+    assert private.unchecked_log_prob(prior, torch.tensor(-2.0)).isnan()
+    with pytest.raises(ValueError, match="support"):
+        prior.log_prob(torch.tensor(-2.0))
+
+
 def test_noise_and_the_order_of_tasks():
     likelihood = likelihoods.MultitaskGaussianLikelihood(2, has_global_noise=False)
     likelihood.task_noises = torch.tensor([1.0, 2.0])
