@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test lint bench notebooks test-integrations test-oldest gpu-check
+.PHONY: demo test lint bench notebooks test-integrations test-oldest test-newest test-in-conda gpu-check
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m safefit demo
@@ -28,8 +28,17 @@ test-integrations: $(VENV)/.dev
 	$(INSTALL) --requirement tests/integrations/requirements.txt
 	$(BIN)/python -m pytest -q tests/integrations
 
+# Other versions of torch come from conda-forge, whose builds for the CPU are small. These need micromamba.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+	$(MAKE) test-in-conda VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt CONDA='python=3.11 "pytorch-cpu=2.4.1=cpu_generic*"'
+
+test-newest:
+	$(MAKE) test-in-conda VENV=.venv-newest CONSTRAINTS=constraints-newest.txt CONDA='"pytorch-cpu>=2.14"'
+
+# The simulated device and KeOps compile against the environment's own headers.
+test-in-conda:
+	test -x $(BIN)/python || micromamba create --quiet --yes --prefix $(abspath $(VENV)) --channel conda-forge pip $(CONDA)
+	CPATH=$(abspath $(VENV))/include $(MAKE) test
 
 # It installs nothing, and runs in the environment that is active unless there is a .venv.
 gpu-check:

@@ -12,13 +12,13 @@ def fitter(library: str) -> Any:
     return __import__(library).fit_gpytorch_mll
 
 
-def loader_case(inducing: int) -> tuple[Any, Any, DataLoader[Any]]:
+def loader_case(inducing: int, rows: int = 100_000) -> tuple[Any, Any, DataLoader[Any]]:
     """A variational GP built on 10 of 100,000 rows, with repeated inducing points and a column of targets."""
     from botorch.models import SingleTaskVariationalGP
     from gpytorch.mlls import VariationalELBO
 
     torch.manual_seed(0)
-    X = torch.linspace(0, 1, 100_000).unsqueeze(-1)
+    X = torch.linspace(0, 1, rows).unsqueeze(-1)
     Y = _wave(X)
     model = SingleTaskVariationalGP(X[:10], Y[:10], inducing_points=X[torch.randint(len(X), (inducing,))])
     loader = DataLoader(TensorDataset(X, Y), batch_size=2048, shuffle=True)

@@ -1,4 +1,5 @@
 import gc
+import re
 
 import numpy as np
 import pytest
@@ -16,7 +17,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # The tests run in two processes.
 
-if not torch.cuda.is_available():
+# Older releases of torch cannot register a device from Python.
+CAN_SIMULATE = not torch.cuda.is_available() and hasattr(
+    torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"
+)
+if CAN_SIMULATE:
     # Autograd starts its device threads at the first backward pass, so the device has to exist by then. It would
     # displace CUDA as torch's accelerator, so a machine has one or the other.
     from tests.support import simulated_device
@@ -24,6 +29,16 @@ if not torch.cuda.is_available():
 
 def pytest_collection_finish():
     gc.freeze()  # The tests run many hundreds of full collections, and most of each would go on the imports.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Skip the modules that need a package which a bare GPU machine may lack, and let `make test` fail on them."""
+    report = yield
+    missing = report.failed and re.search(r"No module named '(\w+)", str(report.longrepr))
+    if missing and collector.config.getoption("markexpr") == "gpu" and missing[1] not in ("safefit", "tests"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +50,8 @@ def _seeded():
 @pytest.fixture
 def simulated():
     """The simulated device's state, for counting bytes and injecting faults."""
-    if torch.cuda.is_available():
-        pytest.skip("the simulated device is not registered beside CUDA")
+    if not CAN_SIMULATE:
+        pytest.skip("the simulated device needs a recent torch, and is not registered beside CUDA")
     gc.collect()
     simulated_device.state.reset()
     yield simulated_device.state
@@ -55,4 +70,5 @@ def device(request):
         for dtype in (torch.float32, torch.float64):
             square = torch.eye(8, device="cuda", dtype=dtype, requires_grad=True)
             torch.linalg.cholesky(torch.addmm(square[0] * 0, square, square)).sum().backward()
+        torch.cuda.reset_peak_memory_stats()  # A report's peak is exact only above the record.
     return torch.device(request.param, 0)

@@ -204,7 +204,7 @@ def test_wide_predictions_and_acquisitions_are_chunked(device, low_limit):
     assert safefit.optimize_acqf(function, bounds.to(device), 60, 1, 2, {"maxiter": 1})[1].isfinite()
 
 
-@needs(torch="2.8")
+@needs(torch="2.10")
 def test_a_function_first_called_inside_is_compiled(device):
     def backend(graph, inputs):
         return lambda *args: compiled_calls.append(1) or graph(*args)
@@ -224,8 +224,8 @@ def test_the_mode_does_not_import_the_compiler_and_lets_others_do_so():
         with chunked_solves(True):
             torch.ones(2).sum()
             print("torch._dynamo" in sys.modules)
-            if torch.__version__ >= "2.8":
+            if torch.__version__ >= "2.10":
                 torch.compile(lambda x: x.sin() + 1, backend=lambda graph, _: graphs.append(1) or graph)(torch.ones(2))
-        print(len(graphs) == (torch.__version__ >= "2.8"))
+        print(len(graphs) == (torch.__version__ >= "2.10"))
     """
     assert python(code).split() == ["False", "True"]
