@@ -15,6 +15,7 @@ import pytest
 
 import safefit
 from tests.support.tools import ROOT, python
+from tests.support.versions import needs
 
 
 def has_ended(pid):
@@ -119,6 +120,7 @@ def test_a_limit_stops_the_child_and_is_known_to_fits_inside():
     assert python(code).splitlines() == [f"{2**26} {2**24}", "True [1.]"]
 
 
+@needs(torch="2.10")  # For the simulated device.
 def test_a_model_comes_back_on_the_cpu():
     code = """
         import safefit

@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import os
 import warnings
+from unittest import mock
 
 import gpytorch
 import pytest
@@ -247,3 +248,27 @@ def test_a_dead_rank_is_an_error(ranks):
 def test_something_else_than_a_group():
     with pytest.raises(TypeError, match="torchrun"):
         safefit.fit_gpytorch_mll(zoo.plain(X, Y)[1], process_group="world")
+
+
+def test_ranks_share_the_budget_of_one_card_and_not_of_two(ranks):
+    def budget(rank, group, cards):
+        from safefit._gp import training
+
+        with (
+            mock.patch.object(training, "physical_device", lambda _: cards[rank]),
+            mock.patch.object(type(training.pool_of(torch.device("cpu"))), "free", lambda _: 2**30),
+        ):
+            _, mll = zoo.plain(X, Y)
+            list(steps(mll, 1, memory_limit=1.0, process_group=group))
+        return safefit.report(mll).limit_bytes
+
+    assert ranks.run(budget, "aa") == [2**29] * 2
+    assert ranks.run(budget, "ab") == [2**30] * 2
+
+
+def test_a_collectives_own_error_is_not_blamed_on_another_rank(ranks):
+    def fit(rank, group):
+        with mock.patch.object(torch.distributed, "all_reduce", side_effect=RuntimeError("an illegal memory access")):
+            list(steps(zoo.plain(X, Y)[1], 1, process_group=group))
+
+    assert [str(error) for error in ranks.run(fit)] == ["an illegal memory access"] * 2

@@ -151,6 +151,15 @@ def test_a_frozen_wrapper_is_reported_and_can_be_given(build):
     assert_predicts(pairs[2][1], moments(pairs[0][0], POINTS))
 
 
+def test_the_inner_gp_is_said_to_be_in_transformed_units():
+    model, mll = transformed(X, Y)
+    with pytest.warns(UserWarning, match="transformed units"):
+        safefit.predict(mll.model, POINTS)
+    model, mll = zoo.botorch_variational(X, Y)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert safefit.predict(model.model, POINTS).mean.shape == (5,)
+
+
 def test_two_wrappers_with_different_transforms_are_reported():
     model, mll = around_a_plain_gp(X, Y)
     other = ApproximateGPyTorchModel(model.model, model.likelihood)

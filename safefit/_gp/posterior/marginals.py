@@ -26,7 +26,7 @@ from safefit._gp.upstream.caches import is_variational_fantasy
 from safefit._gp.upstream.models import device_of, dtype_of, training_tensors
 from safefit._gp.upstream.private import is_ensemble, is_linear
 from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
-from safefit._gp.upstream.wrappers import is_botorch_wrapper, wrapper_for_prediction
+from safefit._gp.upstream.wrappers import is_botorch_wrapper, warn_if_inside_transforms, wrapper_for_prediction
 from safefit._torch.accelerator import pool_of, preserved_random_state
 from safefit._torch.probing import Growth, growth_of
 from safefit._torch.solves import SolveGuard, chunked_solves
@@ -45,6 +45,8 @@ def predict_gp(
     inner = None
     if isinstance(model, MarginalLogLikelihood):
         inner, model = model.model, _predictor_of(model)
+    else:
+        warn_if_inside_transforms(model)
     if noisy and likelihood is None and not hasattr(model, "posterior"):
         raise ValueError("This model does not hold its likelihood. For observation_noise=True, pass its MLL instead.")
     device = device_of(model)

@@ -16,6 +16,7 @@ from safefit._gp.upstream.private import ApproximateMLL
 
 # A stored name. It is a plain attribute and no submodule, so that `state_dict` and `named_modules` do not see it.
 _ATTRIBUTE = "_safefit_wrapper"
+_TRANSFORMS = ("input_transform", "outcome_transform")
 _BOTORCH_HOME = "botorch.models.approximate_gp"
 
 
@@ -42,6 +43,16 @@ def wrapper_for_prediction(mll: MarginalLogLikelihood) -> Module | None:
     )
 
 
+def warn_if_inside_transforms(model: Module) -> None:
+    """Warn of the GP inside a `SingleTaskVariationalGP`, which is what `mll.model` is, if that has transforms."""
+    is_inner = isinstance(model, getattr(sys.modules.get(_BOTORCH_HOME), "_SingleTaskVariationalGP", ()))
+    if is_inner and any(hasattr(wrapper, name) for wrapper in _botorch_wrappers_of(model) for name in _TRANSFORMS):
+        warn(
+            "This is the GP inside a BoTorch model with transforms, so its inputs and predictions are in transformed "
+            "units. For those of the data, predict from the MLL or from the BoTorch model."
+        )
+
+
 def keep_wrapper(mll: MarginalLogLikelihood, wrapper: Module | None) -> None:
     """Leave on `mll` the wrapper that it is fitted through, or None if its GP is given the data as it is."""
     vars(mll)[_ATTRIBUTE] = wrapper
@@ -66,11 +77,9 @@ def _look_up(mll: MarginalLogLikelihood, remedy: str, otherwise: str) -> Module 
     home = sys.modules.get(_BOTORCH_HOME)
     if home is None or not isinstance(mll, ApproximateMLL):
         return None
-    found = [
-        w for w in instances_of(home.ApproximateGPyTorchModel) if vars(w).get("_modules", {}).get("model") is mll.model
-    ]
+    found = _botorch_wrappers_of(mll.model)
     found = [wrapper for wrapper in found if wrapper.likelihood is mll.likelihood] or found
-    transforms = {tuple(id(getattr(w, name, None)) for name in ("input_transform", "outcome_transform")) for w in found}
+    transforms = {tuple(id(getattr(w, name, None)) for name in _TRANSFORMS) for w in found}
     if len(transforms) > 1:
         warn(f"Several BoTorch models wrap mll.model, with different transforms, and one was picked. {remedy}.")
     elif not found and ((is_frozen := _is_frozen(mll.model)) or isinstance(mll.model, home._SingleTaskVariationalGP)):
@@ -80,6 +89,11 @@ def _look_up(mll: MarginalLogLikelihood, remedy: str, otherwise: str) -> Module 
             f"it has is not applied. {remedy}. {otherwise}"
         )
     return found[0] if found else None
+
+
+def _botorch_wrappers_of(model: Module) -> list[Module]:
+    wrappers = instances_of(sys.modules[_BOTORCH_HOME].ApproximateGPyTorchModel)
+    return [wrapper for wrapper in wrappers if vars(wrapper).get("_modules", {}).get("model") is model]
 
 
 def _is_frozen(model: Module) -> bool:

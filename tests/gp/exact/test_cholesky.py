@@ -122,7 +122,7 @@ def test_jitter_is_upstreams(dent, tries, small_tiles):
 def test_a_nan_covariance_ends_the_loop_with_a_warning(n):
     model, mll = zoo.plain(*zoo.data(n))
     model.covar_module.raw_outputscale.data.fill_(torch.nan)
-    with pytest.warns(RuntimeWarning, match="became NaN"):
+    with pytest.warns(RuntimeWarning, match="became (NaN|nan)"):
         assert list(safefit.train_steps(mll, torch.optim.Adam(mll.parameters()), 2)) == []
 
 
