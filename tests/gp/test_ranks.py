@@ -255,8 +255,8 @@ def test_ranks_share_the_budget_of_one_card_and_not_of_two(ranks):
         from safefit._gp import training
 
         with (
-            mock.patch.object(training, "physical_device", lambda _: cards[rank]),
-            mock.patch.object(type(training.pool_of(torch.device("cpu"))), "free", lambda _: 2**30),
+            mock.patch.object(training, "physical_device", return_value=cards[rank]),
+            mock.patch.object(type(training.pool_of(torch.device("cpu"))), "free", return_value=2**30),
         ):
             _, mll = zoo.plain(X, Y)
             list(steps(mll, 1, memory_limit=1.0, process_group=group))
