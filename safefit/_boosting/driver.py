@@ -12,7 +12,7 @@ from safefit._boosting.callbacks import callbacks_of, fresh_callbacks
 from safefit._boosting.checkpoint.callback import STEPS, Checkpointer, booster_in
 from safefit._boosting.checkpoint.store import BoosterCheckpoint
 from safefit._boosting.local import LocalTrainer
-from safefit._boosting.upstream import BaseModel, Keywords, XGBModel, is_forest, names_accelerator
+from safefit._boosting.upstream import BaseModel, Keywords, XGBModel, device_parameter, is_forest, names_accelerator
 from safefit._core.checkpoint.file import CheckpointPath, Saved
 from safefit._core.checkpoint.interval import SaveInterval
 from safefit._core.memory.host import HOST
@@ -28,7 +28,7 @@ class Trainer(Protocol):
 
     Attributes:
         kind: The name of its fits in a checkpoint.
-        memory: Once it has trained, the fields of the report that were measured outside this process.
+        memory: Once it has trained, the fields of the report that were measured on a GPU or on a worker.
     """
 
     kind: str
@@ -71,7 +71,7 @@ class Driver:
         self._run = Run(HOST, models=[estimator], steady=True)
 
     def fit(self, limit: Limit, to_cpu: bool) -> None:
-        estimator, on_gpu = self._estimator, names_accelerator(self._estimator.device)
+        estimator, on_gpu = self._estimator, names_accelerator(device_parameter(self._estimator))
         self._run.used_other_accelerator = on_gpu
         with self._run as run, fresh_callbacks(estimator.callbacks):
             if is_forest(estimator) and (estimator.callbacks, estimator.early_stopping_rounds) != (None, None):

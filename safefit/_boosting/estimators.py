@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from safefit._boosting import upstream
+from safefit._boosting.boosters import beside_booster
 from safefit._boosting.data.encoding import for_prediction
 from safefit._boosting.driver import Driver
 from safefit._boosting.predict import without_buffers
@@ -110,7 +111,8 @@ def _bufferless(upstream_method: Method) -> Method:
             _, _, *options = inspect.signature(upstream_method).bind(self, X, *args, **kwargs).arguments.items()
             return mapped(self, upstream_method.__name__, X, dict(options))
         is_in_place = upstream_method.__name__ != "apply"
-        X = for_prediction(self, X, is_in_place, kwargs.get("validate_features", True))
+        kwargs = {name: beside_booster(value, self) for name, value in kwargs.items()}
+        X = for_prediction(self, beside_booster(X, self), is_in_place, kwargs.get("validate_features", True))
         return without_buffers(self, X, lambda model, X: upstream_method(model, X, *args, **kwargs))
 
     return cast(Method, method)
@@ -215,7 +217,7 @@ class XGBRanker(_Safe, upstream.XGBRanker):
 
     @functools.wraps(upstream.XGBRanker.score)
     def score(self, X: Frame, y: Frame) -> float:
-        return super().score(for_prediction(self, X, in_place=False), y)
+        return super().score(for_prediction(self, beside_booster(X, self), in_place=False), beside_booster(y, self))
 
 
 class XGBRFClassifier(XGBClassifier, upstream.XGBRFClassifier):

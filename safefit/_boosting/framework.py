@@ -12,7 +12,6 @@ from safefit._tables.arrays import is_dask
 
 class Boosting(Framework):
     def plan(self, model: object, X: object, y: object, eval_set: object, memory_limit: MemoryLimit) -> Plan | None:
-        from safefit._boosting.data.datasets import Datasets
         from safefit._boosting.planning.ladder import Ladder
 
         if not isinstance(model, XGBModel):
@@ -25,7 +24,7 @@ class Boosting(Framework):
             from safefit._boosting.dask.plan import ClusterPlan
 
             return ClusterPlan(model, arguments, limit).fullest_worker
-        return Ladder(model, Datasets(model, arguments), limit).plan()
+        return Ladder(model, arguments, limit).plan()
 
     def predict(
         self, model: object, X: object, noisy: bool, variance: bool, limit: Limit, progress: bool | str

@@ -4,9 +4,10 @@ import contextlib
 import copy
 from collections.abc import Callable
 
-from xgboost import DMatrix
+from xgboost import DMatrix, collective
 from xgboost.callback import TrainingCallback
 
+from safefit._boosting.boosters import device_of
 from safefit._boosting.callbacks import TreeBudget, snapshot
 from safefit._boosting.checkpoint.identity import LOCAL_FIT, data_identity
 from safefit._boosting.checkpoint.store import BoosterCheckpoint
@@ -14,10 +15,19 @@ from safefit._boosting.data.datasets import Datasets, moved_to_host
 from safefit._boosting.data.matrices import interrupts_deferred, matrix_from_chunks
 from safefit._boosting.data.pages import page_folder
 from safefit._boosting.planning.ladder import Ladder
-from safefit._boosting.upstream import BaseModel, Keywords, XGBModel, given_parameters
+from safefit._boosting.thread import TrainingThread
+from safefit._boosting.upstream import (
+    BaseModel,
+    Keywords,
+    XGBModel,
+    device_parameter,
+    given_parameters,
+    names_accelerator,
+)
 from safefit._core.backoff import with_backoff
 from safefit._core.checkpoint.file import Saved
 from safefit._core.memory.host import HOST
+from safefit._core.memory.meter import Meter
 from safefit._core.memory.sizes import MIB, Limit
 from safefit._core.run import Run
 
@@ -34,11 +44,16 @@ class LocalTrainer:
     ) -> None:
         self._estimator, self._upstream_fit, self._arguments = estimator, upstream_fit, arguments
         self._limit, self._run, self._random_state = limit, run, estimator.random_state
-        self._ladder = Ladder(estimator, Datasets(estimator, arguments), limit)
+        self._ladder = Ladder(estimator, arguments, limit)
+        self._is_on_gpu = False
         self.memory: Keywords = {}
 
     def data_identity(self) -> Keywords:
-        data = self._ladder.data if self._ladder.data.sources else self._data_on_host()
+        data = (
+            self._ladder.data
+            if self._ladder.data.sources
+            else Datasets(self._estimator, moved_to_host(self._arguments))
+        )
         if not data.sources:
             raise TypeError("A checkpoint needs data that safefit can read: NumPy, SciPy, CuPy or a DataFrame.")
         return data_identity(data, self._arguments)
@@ -52,40 +67,77 @@ class LocalTrainer:
     def supervise(self, attempt: Callable[[], Keywords]) -> Keywords:
         """Retry down the ladder, each time with the callbacks and the random state as the first attempt had them."""
         restore_callbacks, unused_random_state = snapshot(self._estimator.callbacks), copy.deepcopy(self._random_state)
+        ladder, card = self._ladder, self._ladder.card
 
         def shrink() -> None:
-            if self._ladder.descend():
-                self._run.note(f"Ran out of memory, and started again: {self._ladder.strategy}.")
-            elif self._ladder.route.on_gpu:
-                self._ladder = Ladder(self._estimator, self._data_on_host(), self._limit, leave_gpu=True)
-            else:
+            fallbacks = ladder.fallbacks
+            if not ladder.descend():
                 raise self._run.ran_out("Free some memory, or lower max_depth or max_bin.")
+            if ladder.fallbacks == fallbacks:
+                self._run.note(f"Ran out of memory, and started again: {ladder.strategy}.")
             restore_callbacks()
             self._random_state = copy.deepcopy(unused_random_state)
 
-        return with_backoff(attempt, shrink, HOST)
+        if card is None:
+            return with_backoff(attempt, shrink, HOST)
+        meter = Meter(card, steady=True)
+        try:
+            attributes = with_backoff(attempt, shrink, card)
+        finally:
+            peak = meter.stop()
+        if self._is_on_gpu:
+            self.memory = {
+                "device": card.name,
+                "peak_bytes": peak,
+                "kept_bytes": min(peak, max(0, meter.held())),
+                "limit_bytes": ladder.budget.card,
+                "_memory_trace": meter.trace.packed(),
+            }
+        return attributes
 
     def train(self, callbacks: list[TrainingCallback], base: BaseModel, file: BoosterCheckpoint | None) -> Keywords:
         ladder, twin = self._ladder, copy.copy(self._estimator)
-        self._run.strategy, self._run.budget = ladder.strategy, ladder.budget
-        changes: Keywords = {"random_state": self._random_state, "callbacks": callbacks, "early_stopping_rounds": None}
-        if ladder.route.cache:
-            cache = given_parameters(twin).get("max_cached_hist_node", ladder.route.cache)
-            changes["kwargs"] = getattr(twin, "kwargs", {}) | {"max_cached_hist_node": cache}
+        self._run.strategy, self._run.budget = ladder.strategy, ladder.budget.host
         for message in ladder.fallbacks:
             self._run.fall_back(message)
-            changes["device"] = "cpu"
+        # A collective that the user has set up belongs to the calling thread.
+        thread = TrainingThread() if ladder.card and not collective.is_distributed() else None
+        callbacks = [thread, *callbacks] if thread else callbacks
+        changes: Keywords = {"random_state": self._random_state, "callbacks": callbacks, "early_stopping_rounds": None}
+        native = getattr(twin, "kwargs", {})
+        if ladder.route.cache and "max_cached_hist_node" not in given_parameters(twin):
+            changes["kwargs"] = native = native | {"max_cached_hist_node": ladder.route.cache}
+        if ladder.left_the_gpu:  # In XGBoost 2, two more parameters may ask for a GPU.
+            method = "hist" if twin.tree_method == "gpu_hist" else twin.tree_method
+            changes |= {"device": "cpu", "tree_method": method, "kwargs": native | {"gpu_id": None}}
+        arguments = ladder.data.arguments | {"verbose": False, "xgb_model": base}
         with contextlib.ExitStack() as cleanup:
-            changes |= self._matrix_hook(cleanup)
+            name, build = self._matrix_hook(cleanup)
+            changes[name] = thread.on_caller(build) if thread and ladder.data.streamed else build
             twin.__dict__.update(changes)
-            self._upstream_fit(twin, **ladder.data.arguments | {"verbose": False, "xgb_model": base})
+            if thread:
+                thread.run(lambda: self._upstream_fit(twin, **arguments))
+            else:
+                self._upstream_fit(twin, **arguments)
         ladder.data.encoder.record_in(twin.get_booster())
+        if names_accelerator(device_parameter(twin)):
+            self._check_device(device_of(twin.get_booster()))
         return {name: value for name, value in vars(twin).items() if name not in changes}
 
-    def _data_on_host(self) -> Datasets:
-        return Datasets(self._estimator, moved_to_host(self._arguments))
+    def _check_device(self, used: str | None) -> None:
+        """Say so if a fit that asked for an accelerator did not run where it was asked to, or where it was planned."""
+        ladder, run = self._ladder, self._run
+        self._is_on_gpu = names_accelerator(used) if used else bool(ladder.card)
+        if self._is_on_gpu != bool(ladder.card):
+            run.strategy = f"{ladder.strategy.rpartition(', ')[0]}, on {used if self._is_on_gpu else 'the CPU'}"
+            (run.fall_back if self._limit.given else run.note)(
+                f"XGBoost trained on {used}, but the fit was planned for {(ladder.card or HOST).name}, so it was not "
+                "held to a memory budget."
+            )
+        elif ladder.why_no_card:
+            run.note(f"XGBoost was asked for a GPU, and trained on the CPU, because {ladder.why_no_card}.")
 
-    def _matrix_hook(self, cleanup: contextlib.ExitStack) -> dict[str, Callable[..., DMatrix]]:
+    def _matrix_hook(self, cleanup: contextlib.ExitStack) -> tuple[str, Callable[..., DMatrix]]:
         """Name the private method through which XGBoost's `fit` makes each matrix, and what to call instead."""
         estimator, ladder, data, route = self._estimator, self._ladder, self._ladder.data, self._ladder.route
         name = "_create_ltr_dmatrix" if data.ranking else "_create_dmatrix"
@@ -94,7 +146,7 @@ class LocalTrainer:
         def whole(**given: object) -> DMatrix:
             with interrupts_deferred():
                 matrix = getattr(estimator, name)(**data.encoded(given))
-            if ladder.estimate > min(_WORTH_TRIMMING, ladder.budget // 2):
+            if ladder.estimate > min(_WORTH_TRIMMING, ladder.budget.host // 2):
                 HOST.trim()
             return matrix
 
@@ -109,4 +161,4 @@ class LocalTrainer:
             HOST.trim()
             return matrix
 
-        return {name: whole if route.matrix == "whole" else from_chunks}
+        return name, whole if route.matrix == "whole" else from_chunks

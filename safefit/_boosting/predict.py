@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import xgboost
 
-from safefit._boosting.boosters import with_own_booster
+from safefit._boosting.boosters import beside_booster, with_own_booster
 from safefit._boosting.data import encoding, sources
 from safefit._boosting.upstream import XGBModel, XGBRanker
 from safefit._core.backoff import Chunks
@@ -20,7 +20,7 @@ from safefit._tables.frames import Frame, library_of
 from safefit._tables.values import is_sparse
 
 # A chunk may be converted twice on its way in, and its margins are copied on their way out.
-_BYTES_A_VALUE = 24
+_BYTES_PER_VALUE = 24
 _LARGEST_CHUNK = 64 * MIB
 # A buffer of this many values is smaller than one tree, and freeing it would double the time of a small prediction.
 _NEGLIGIBLE_VALUES = 256
@@ -60,13 +60,13 @@ def predict_in_chunks(model: XGBModel, X: object, limit: Limit, progress: bool |
     categories = encoding.categories_for(model, table)
 
     def predict_rows(start: int, stop: int) -> np.ndarray:
-        rows = in_native_byte_order(rows_of(table, start, stop))
+        rows = in_native_byte_order(beside_booster(rows_of(table, start, stop), model))
         if library_of(rows) and not sources.is_readable(rows):  # Before 3.0, XGBoost reads only pandas' names.
             rows = to_numpy(rows, "X")
         return model.predict(encoding.to_codes(rows, categories) if categories else rows)
 
     classes = getattr(model, "n_classes_", 1)
-    row = _BYTES_A_VALUE * (table.shape[1] + classes)
+    row = _BYTES_PER_VALUE * (table.shape[1] + classes)
     with Run(HOST, limit, progress=progress) as run:
         assert run.budget is not None
         chunks, mean = Chunks(run, min(min(run.budget, _LARGEST_CHUNK) // row, _WORTH_A_COPY // classes), row), None

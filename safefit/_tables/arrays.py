@@ -28,9 +28,17 @@ def is_batches(item: object) -> bool:
     return isinstance(item, Iterable) and not isinstance(item, str | dict) and not hasattr(item, "shape")
 
 
+def is_on_device(item: object) -> bool:
+    """Tell whether `item` is in a GPU's memory, as the arrays of CuPy, cuDF's frames and CUDA tensors are."""
+    return _library_name(item) in ("cupy", "cudf") or (
+        _library_name(item) == "torch" and getattr(item, "is_cuda", False)
+    )
+
+
 def on_host(item: Any) -> Any:
-    """Copy a CuPy or cuDF object to the host. Anything else is returned as it is."""
-    library = type(item).__module__.partition(".")[0]
+    """Copy a CuPy or cuDF object, or a CUDA tensor, to the host. Anything else is returned as it is."""
+    if (library := _library_name(item)) == "torch" and is_on_device(item):
+        return item.numpy(force=True)
     return item.get() if library == "cupy" else item.to_pandas() if library == "cudf" else item
 
 
@@ -60,3 +68,7 @@ def forget_pages(table: object) -> None:
     if (mapping := mapping_of(table)) is not None and hasattr(mmap, "MADV_DONTNEED"):
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _library_name(item: object) -> str:
+    return type(item).__module__.partition(".")[0]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import xgboost
 
 import safefit
 from safefit._boosting.planning import routes
@@ -33,3 +34,19 @@ def assert_same_trees(ours, theirs):
 
 def strategy(model):
     return safefit.report(model).strategy
+
+
+class Failing(xgboost.callback.TrainingCallback):
+    """Runs out of memory in the second round of each attempt on a GPU, or of the first `times`."""
+
+    def __init__(self, monkeypatch, message, times=None):
+        self.epochs, attempts = [], []
+        self.attempts = lambda: attempts
+        self.fail = lambda: len(attempts) <= times if times else attempts[-1]["device"] == "cuda"
+        self.message, train = message, xgboost.sklearn.train
+        monkeypatch.setattr(xgboost.sklearn, "train", lambda p, *a, **k: attempts.append(p) or train(p, *a, **k))
+
+    def after_iteration(self, model, epoch, evals_log):
+        self.epochs.append(epoch)
+        if epoch == 1 and self.fail():
+            raise xgboost.core.XGBoostError(self.message)

@@ -9,7 +9,7 @@ import xgboost
 import safefit
 from safefit._core.memory.siblings import fair_share
 from safefit._core.memory.sizes import GIB, MIB
-from tests.boosting.problems import SMALL, assert_same_trees, strategy, table
+from tests.boosting.problems import SMALL, Failing, assert_same_trees, strategy, table
 from tests.support.tools import python
 from tests.support.versions import has
 
@@ -87,41 +87,9 @@ def test_measured_peaks_stay_inside_the_least_limit():
             print(share, strategy)
     """
     lines = python(code).splitlines()
-    assert all(0.4 < float(line.split()[0]) <= 1 for line in lines), lines
+    least = 0.3 if has(xgboost="3.3") else 0.4  # The estimates are those of 3.2, and later versions take less.
+    assert all(least < float(line.split()[0]) <= 1 for line in lines), lines
     assert ("paged" in lines[0]) == has(xgboost="3.0")
-
-
-class Failing(xgboost.callback.TrainingCallback):
-    """Runs out of memory in the second round of each attempt on a GPU, or of the first `times`."""
-
-    def __init__(self, monkeypatch, message, times=None):
-        self.epochs, attempts = [], []
-        self.attempts = lambda: attempts
-        self.fail = lambda: len(attempts) <= times if times else attempts[-1]["device"] == "cuda"
-        self.message, train = message, xgboost.sklearn.train
-        monkeypatch.setattr(xgboost.sklearn, "train", lambda p, *a, **k: attempts.append(p) or train(p, *a, **k))
-
-    def after_iteration(self, model, epoch, evals_log):
-        self.epochs.append(epoch)
-        if epoch == 1 and self.fail():
-            raise xgboost.core.XGBoostError(self.message)
-
-
-@pytest.mark.filterwarnings("ignore:.*(No visible GPU|Device is changed)")
-def test_out_of_gpu_memory_is_retried_leaner_and_then_on_the_cpu(monkeypatch):
-    parameters = DEEP | {"n_estimators": 3, "subsample": 0.5, "early_stopping_rounds": 2}
-    options = {"eval_set": [(X, y)], "verbose": False}
-    theirs = xgboost.XGBRegressor(**parameters | {"random_state": np.random.default_rng(0)}).fit(X, y, **options)
-    failing = Failing(monkeypatch, "Memory allocation error on worker 0: std::bad_alloc: cudaErrorMemoryAllocation")
-    ours = safefit.XGBRegressor(
-        device="cuda", callbacks=[failing], **parameters | {"random_state": np.random.default_rng(0)}
-    )
-    with pytest.warns(safefit.FallbackWarning, match="on the CPU"):
-        ours.fit(X, y, **options)
-    tried = [(attempt["device"], attempt.get("max_cached_hist_node")) for attempt in failing.attempts()]
-    assert tried == [("cuda", None), ("cuda", 2048), ("cpu", 512)]
-    assert (failing.epochs, ours.device) == ([0, 1, 2], "cuda")
-    assert_same_trees(ours, theirs)
 
 
 def test_on_the_host_it_is_retried_until_nothing_is_leaner(monkeypatch):

@@ -13,7 +13,7 @@ from sklearn.metrics import r2_score
 
 import safefit
 from tests.boosting.problems import table
-from tests.support.versions import needs
+from tests.support.versions import has, needs
 
 X, y = table(2000, 4)
 X = X.round(1)  # With fewer values than bins, the cuts do not depend on the partitions.
@@ -120,6 +120,28 @@ def test_the_limit_is_for_each_worker(client, data):
         model.set_params(memory_limit="8MiB").fit(wide, data[1])
 
 
+@pytest.mark.filterwarnings("ignore:.*(GPU|CUDA)")
+def test_workers_on_one_card_share_it(client, data):
+    from tests.boosting import nvml
+
+    def plan(visible):
+        for address, devices in zip(sorted(client.nthreads()), visible, strict=True):
+            client.run(nvml.install_in_worker, devices, workers=[address])
+        return safefit.plan(safefit.XGBRegressor(device="cuda", **FEW), *data, memory_limit=0.5)
+
+    try:
+        shared, apart, none = plan(["0", "0"]), plan(["0", "1"]), plan(["", ""])
+    finally:
+        client.run(nvml.install_in_worker, None)
+    assert (shared.limit_bytes, apart.limit_bytes) == (2 * 2**30, 4 * 2**30)
+    assert [each.strategy.split(", ")[-1] for each in (shared, apart, none)] == [
+        "on 1 GPU(s)",
+        "on 2 GPU(s)",
+        "on no GPU(s)",
+    ]
+    assert none.estimated_bytes < 64 * 2**20 < shared.estimated_bytes
+
+
 def test_bad_input_leaves_the_cluster_usable(client, data):
     with pytest.raises(ValueError, match="numbered"):
         safefit.XGBClassifier().fit(data[0], (data[1] > 0) + 1)
@@ -159,8 +181,9 @@ def test_a_finished_checkpoint_answers_only_its_own_call(client, data, tmp_path)
     fit(0.5, checkpoint=path)
     with pytest.raises(ValueError, match="finished, and were grown when callbacks had other code"):
         fit(0.1, checkpoint=path)
-    with pytest.raises(ValueError, match=r"other data.*feature_weights"):
-        fit(0.5, checkpoint=path, feature_weights=[1, 2, 3, 4])
+    if not has(xgboost="3.5"):  # From then on they are only a parameter of the estimator.
+        with pytest.raises(ValueError, match=r"other data.*feature_weights"):
+            fit(0.5, checkpoint=path, feature_weights=[1, 2, 3, 4])
     resumed, expected = fit(0.5, 2, checkpoint=path), fit(0.5, 2)
     assert safefit.report(resumed).resumed_at == resumed.get_booster().num_boosted_rounds() == 3
     np.testing.assert_allclose(resumed.predict(X), expected.predict(X), atol=1e-5)

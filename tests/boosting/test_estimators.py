@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import safefit
+from tests.support.tools import python
 from tests.support.versions import needs
 
 NAMES = ["XGBClassifier", "XGBRegressor", "XGBRanker", "XGBRFClassifier", "XGBRFRegressor"]
@@ -39,6 +40,7 @@ def margins(model, inputs=X):
 def test_it_is_upstreams_estimator(name, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # XGBoost warns of parameters that it does not know.
+        warnings.filterwarnings("ignore", "`XGBRF.*` is deprecated")
         ours = fitted(safefit, name, memory_limit="1GiB")
     theirs = fitted(xgboost, name)
 
@@ -164,7 +166,7 @@ def test_a_booster_asked_to_train_on_cuda_is_told_to_use_the_cpu(monkeypatch):
 
     monkeypatch.setattr(xgboost.Booster, "set_param", watching)
     fitted(safefit, "XGBClassifier", device="cuda", to_cpu=False)
-    assert told[-1] == "cuda"
+    assert "cpu" not in told
     model = fitted(safefit, "XGBClassifier", device="cuda")
     assert (told[-1], clone(model).get_params()["device"]) == ("cpu", "cuda")
     model.set_params(n_jobs=2)
@@ -236,3 +238,31 @@ def test_a_call_that_cannot_be_planned_goes_to_xgboost_with_a_warning(monkeypatc
     with pytest.warns(safefit.FallbackWarning, match="not held to a memory budget. ZeroDivisionError"):
         model = fitted(safefit, "XGBRegressor")
     np.testing.assert_array_equal(margins(model), margins(fitted(xgboost, "XGBRegressor")))
+
+
+def test_an_estimator_that_xgboost_removes_breaks_no_other():
+    code = """
+        import numpy as np, xgboost.sklearn
+        del xgboost.sklearn.XGBRFClassifier
+        from safefit import XGBClassifier, XGBRFClassifier, XGBRFRegressor, report
+
+        for kind in (XGBClassifier, XGBRFRegressor):
+            print(report(kind(n_estimators=2).fit(np.eye(4), [0, 1, 0, 1])).steps)
+        try:
+            XGBRFClassifier()
+        except ImportError as error:
+            print(error)
+    """
+    boosted, forest, error = python(code).splitlines()
+    assert (boosted, forest) == ("2", "1")
+    assert "has removed XGBRFClassifier. Use XGBClassifier" in error
+
+
+def test_a_forest_takes_no_callbacks():
+    with pytest.raises(NotImplementedError, match="callbacks"):
+        safefit.XGBRFRegressor().set_params(early_stopping_rounds=2).fit(X, y, eval_set=[(X, y)])
+
+
+def test_a_plan_says_that_text_is_no_number():
+    with pytest.raises(ValueError, match="X must hold only numbers"):
+        safefit.plan(safefit.XGBRegressor(), np.full((9, 2), "a"), np.zeros(9))

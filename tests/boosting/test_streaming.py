@@ -30,7 +30,7 @@ TABLES = {
     "csr": scipy.sparse.csr_array(X * (X > 0)),
     "coo": scipy.sparse.coo_matrix(X * (X > 0)),
     "pandas": FRAME.assign(n=FRAME.n.astype("Int64").mask(X[:, 3] > 1)),
-    "polars": pl.from_pandas(FRAME),
+    "polars": pl.from_pandas(FRAME).cast({"c": pl.Enum(list("vwxyz"))}),
     "arrow": pa.Table.from_pandas(FRAME.mask(X[:, 3:] > 1)),
 }
 

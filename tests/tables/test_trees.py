@@ -1,16 +1,20 @@
 import pickle
 
+import pytest
+
+pytest.importorskip("xgboost")
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
-import pytest
 import xgboost
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import safefit
 from safefit._boosting.data.encoding import _cut, _stored_in
+from safefit._boosting.upstream import CUTS_NAMES
 from tests.boosting.problems import SMALL, assert_same_trees, batches_of, force, table
 from tests.support.versions import needs
 
@@ -118,14 +122,17 @@ def as_released(frame):
 @by_name
 def test_how_xgboost_cuts_names():
     levels = ALPHABETS["Latin"]
-    assert _stored_in(as_released(frame_of(levels)).get_booster()) == {1: _cut(levels)}
+    assert _stored_in(as_released(frame_of(levels)).get_booster()) == {
+        1: _cut(levels) if CUTS_NAMES else [name.encode() for name in levels]
+    }
 
 
 @by_name
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_names_are_recovered_from_a_model_with_no_record(library):
     levels = ALPHABETS["Latin"]
-    model = as_released(LIBRARIES[library](frame_of(levels)))
+    train = LIBRARIES[library](frame_of(levels))
+    model = as_released(train.cast({"city": pl.Enum(levels)}) if library == "polars" else train)
     for convert in LIBRARIES.values():
         assert_right(model.predict(convert(frame_of(levels, (3, 2, 1, 0)))))
     for row in (0, 1):
@@ -138,6 +145,7 @@ def test_names_are_recovered_from_a_model_with_no_record(library):
 
 
 @by_name
+@pytest.mark.skipif(not CUTS_NAMES, reason="this XGBoost stores names whole")
 def test_names_that_cannot_be_recovered_are_refused():
     levels = ALPHABETS["cut alike"]
     model = as_released(frame_of(levels))

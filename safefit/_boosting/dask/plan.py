@@ -1,5 +1,7 @@
 """The plan of a fit on a cluster: one histogram cache that suits every worker."""
 
+import collections
+
 import numpy as np
 from xgboost.dask import DaskDMatrix, DaskQuantileDMatrix
 
@@ -7,9 +9,17 @@ from safefit._boosting.dask import worker
 from safefit._boosting.dask.cluster import Workers, active_client, persisted
 from safefit._boosting.dask.collections import sets_in
 from safefit._boosting.planning.footprint import Shape
-from safefit._boosting.planning.routes import Choice, choose
+from safefit._boosting.planning.routes import Budget, Choice, choose
 from safefit._boosting.planning.survey import tree_params
-from safefit._boosting.upstream import Keywords, XGBClassifier, XGBModel, XGBRanker, names_accelerator, tree_method
+from safefit._boosting.upstream import (
+    Keywords,
+    XGBClassifier,
+    XGBModel,
+    XGBRanker,
+    device_parameter,
+    names_accelerator,
+    tree_method,
+)
 from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.sizes import Limit
 from safefit._core.reporting.plan import Plan
@@ -23,7 +33,7 @@ class ClusterPlan:
 
     Attributes:
         matrices: The distinct data sets, training first. `evaluated` says which of them each evaluation uses.
-        workers: Those that hold any of the data, with their `budgets` by address.
+        workers: Those that hold any of the data, with their `budgets` on the host by address.
         parameters: The native parameters that the plan sets.
 
     Raises:
@@ -50,33 +60,47 @@ class ClusterPlan:
             workers.submit(worker.survey_shard, {at: (held.get(at, []), *settings) for at in workers.addresses})
             for held in (matrix.worker_map for matrix in self.matrices)
         ]
-        resources = workers.submit(worker.resources, dict.fromkeys(workers.addresses, (limit,)))
+        resources = workers.submit(worker.resources, dict.fromkeys(workers.addresses, (device_parameter(estimator),)))
         if not (training := [shard for shard in shards[0].values() if shard]):
             raise ValueError("X has no rows.")
         self.classes = np.unique(np.concatenate([shard.classes for shard in training]))
-        self.budgets = {address: budget for address, (budget, _) in resources.items()}
+        budgets = _budgets(resources, limit)
+        self.budgets = {address: budget.host for address, budget in budgets.items()}
 
         trees = tree_params(estimator, self.classes, training[0].targets, arguments.get("sample_weight") is not None)
         total, bins = sum(each.shape.rows for each in training), max(each.shape.bins for each in training)
         choices: dict[tuple[int, int, int, str], Choice] = {}
-        for address, (budget, threads) in resources.items():
-            held = [each[address] for each in shards]
+        for address, budget in budgets.items():
+            held, threads = [each[address] for each in shards], resources[address].threads
             if shapes := [_as_read(shard.shape, bins, len(resources), trees.method) for shard in held if shard]:
                 # Trees grow on all rows, so they may have more leaves than a worker has rows.
                 own = trees._replace(threads=threads, min_leaf_rows=trees.min_leaf_rows * shapes[0].rows / total)
                 try:
-                    choice = choose(shapes, own, budget, names_accelerator(estimator.device))
+                    choice = choose(shapes, own, budget)
                 except MemoryBudgetError as error:
                     remedy = f"That is on the worker {address}. {error.remedy} More workers would each hold less."
                     raise MemoryBudgetError(error.needed, error.allowed, remedy) from None
-                choices[choice.estimate, budget, shapes[0].rows, address] = choice
+                choices[choice.estimate, budget.card or budget.host, shapes[0].rows, address] = choice
         cache = min((each.route.cache for each in choices.values() if each.route.cache), default=None)
         self.parameters = {"max_cached_hist_node": cache} if cache else {}
         self.tree_room = min((each.tree_room for each in choices.values() if each.tree_room is not None), default=None)
         strategy = f"XGBoost, on {len(resources)} Dask worker(s)" + (f", {cache:,} cached histograms" if cache else "")
-        estimate, budget, own_rows, _ = max(choices)
+        if names_accelerator(device_parameter(estimator)):
+            strategy += f", on {len({each.card for each in resources.values() if each.card}) or 'no'} GPU(s)"
+        estimate, allowed, own_rows, _ = max(choices)
         details = f"{own_rows:,} of {total:,} rows, {bins:,} bins"
-        self.fullest_worker = Plan(strategy, details, "the fullest worker", estimate, budget)
+        self.fullest_worker = Plan(strategy, details, "the fullest worker", estimate, allowed)
+
+
+def _budgets(resources: dict[str, worker.Resources], limit: Limit) -> dict[str, Budget]:
+    """Give each worker its budget. The limit is for its GPU if it has one, and those on one GPU share what is free."""
+    sharing = collections.Counter(each.card for each in resources.values())
+    return {
+        address: Budget(Limit().resolve(host), limit.resolve(free // sharing[card]), free)
+        if card
+        else Budget(limit.resolve(host))
+        for address, (host, _, card, free) in resources.items()
+    }
 
 
 def _as_read(shape: Shape, bins: int, workers: int, method: str) -> Shape:

@@ -14,7 +14,15 @@ from xgboost.sklearn import _objective_decorator
 from safefit._boosting.checkpoint.identity import DASK_FIT, partitions_identity
 from safefit._boosting.checkpoint.store import BoosterCheckpoint
 from safefit._boosting.dask import plan, worker
-from safefit._boosting.upstream import BaseModel, Keywords, XGBClassifier, XGBModel, booster_of, names_accelerator
+from safefit._boosting.upstream import (
+    BaseModel,
+    Keywords,
+    XGBClassifier,
+    XGBModel,
+    booster_of,
+    configure_fit,
+    names_accelerator,
+)
 from safefit._core.checkpoint.file import Saved
 from safefit._core.memory.sizes import Limit
 from safefit._core.run import Run
@@ -68,8 +76,8 @@ class DaskTrainer:
     def train(self, callbacks: list[TrainingCallback], base: BaseModel, file: BoosterCheckpoint | None) -> Keywords:
         estimator, workers, matrices = self._estimator, self._plan.workers, self._plan.matrices
         attributes, parameters = _parameters_of(estimator, self._plan.classes)
-        _, metric, parameters, weights = estimator._configure_fit(
-            None, parameters | self._plan.parameters, self._arguments.get("feature_weights")
+        metric, parameters, weights = configure_fit(
+            estimator, parameters | self._plan.parameters, self._arguments.get("feature_weights")
         )
         matrices[0].feature_weights = None if weights is None else np.asarray(weights)
         result = workers.wait(

@@ -10,16 +10,19 @@ from xgboost import Booster, collective
 from xgboost.callback import TrainingCallback
 
 from safefit._boosting.callbacks import EvalsLog, TreeBudget
+from safefit._boosting.cards import find_card
 from safefit._boosting.checkpoint.identity import checksum_of, checksum_of_values
 from safefit._boosting.data.sources import BatchSource
 from safefit._boosting.planning import footprint, survey
 from safefit._boosting.upstream import Keywords
 from safefit._core.checkpoint.file import Saved
 from safefit._core.memory.host import HOST
+from safefit._core.memory.reclaim import reclaim_everything
 from safefit._core.memory.siblings import fair_share
 from safefit._core.memory.sizes import MIB, Limit
 from safefit._core.reporting.report import Report
 from safefit._core.run import Run
+from safefit._tables.arrays import is_on_device, on_host
 
 
 class Shard(NamedTuple):
@@ -28,6 +31,15 @@ class Shard(NamedTuple):
     shape: footprint.Shape
     classes: np.ndarray
     targets: int
+
+
+class Resources(NamedTuple):
+    """What one worker has: its share of the host's free memory, its threads, and the UUID of its GPU, if any."""
+
+    host_free: int
+    threads: int
+    card: str | None
+    card_free: int
 
 
 @dataclasses.dataclass
@@ -51,21 +63,27 @@ def survey_shard(parts: list[Keywords], max_bin: int, missing: float | None, cla
         return None
     batches = BatchSource(pairs, "the partitions on a worker", classes=classes)
     shape = survey.counted(batches, max_bin, missing, 4 * MIB)
-    return Shard(shape._replace(whole_bytes=shape.held_bytes, chunkable=False), batches.y, batches.targets)
+    on_device = max(X.shape[0] * X.shape[1] * is_on_device(X) for X, _ in pairs)
+    shape = shape._replace(whole_bytes=shape.held_bytes, chunkable=False, device_values=on_device)
+    return Shard(shape, batches.y, batches.targets)
 
 
 def checksum(part: Keywords) -> list[int]:
     """Digest a partition: the checksums of its features with each of its other columns. That is a stored format."""
     if not part["data"].shape[0]:
         return []
-    features, _, *rest = checksum_of(BatchSource([(part["data"], np.asarray(part["label"]))], "X"))
+    features, _, *rest = checksum_of(BatchSource([(part["data"], np.asarray(on_host(part["label"])))], "X"))
     columns = (checksum_of_values(part[name]) for name in sorted(part) if name != "data")
     return [value for column in columns for value in (features, column, *rest)]
 
 
-def resources(limit: Limit) -> tuple[int, int]:
-    """Find this worker's budget, and its number of threads."""
-    return limit.resolve(fair_share(HOST.free(), threads_share=False)), get_worker().state.nthreads
+def resources(device: str | None) -> Resources:
+    """Measure this worker's memory, and that of the GPU which `device` leads to here."""
+    host_free, threads = fair_share(HOST.free(), threads_share=False), get_worker().state.nthreads
+    if not (card := find_card(device)[0]):
+        return Resources(host_free, threads, None, 0)
+    reclaim_everything([card])  # A fit on Dask is not retried, so idle caches go first.
+    return Resources(host_free, threads, card.uuid, card.free())
 
 
 def begin(fit: str, budgets: dict[str, int], on_gpu: bool, dask_worker: Worker) -> None:

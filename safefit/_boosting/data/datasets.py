@@ -1,5 +1,6 @@
 """The data arguments of one `fit`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from safefit._boosting.data.encoding import CategoryEncoder
 from safefit._boosting.data.sources import BatchSource, Source, TableSource, is_readable, split_qid
 from safefit._boosting.upstream import Keywords, XGBClassifier, XGBModel, XGBRanker
-from safefit._tables.arrays import in_native_byte_order, is_batches, on_host
+from safefit._tables.arrays import in_native_byte_order, is_batches, is_on_device, on_host
 from safefit._tables.categories import categorical_labels, categories_of
 from safefit._tables.frames import by_name, collected, names_of
 
@@ -19,6 +20,8 @@ class Datasets:
         arguments: For XGBoost's `fit`.
         sources: The training set first. Empty if any set is of a kind that only XGBoost can read, such as CuPy's.
         evaluated: For each item of `eval_set`, which of the sources it is.
+        pairs: The X and y that XGBoost gets for each distinct set, readable or not. The first has `targets` columns.
+        device_bytes: What a copy of those that are on a GPU would take on the host.
         encoder: Of the categories, for all sets.
     """
 
@@ -45,6 +48,9 @@ class Datasets:
         self.evaluated = [list(found).index(key) for key in keys]
         self.arguments["eval_set"] = None if given is None else [found[key][1] for key in keys]
 
+        self.pairs = [pair for _, pair in found.values()]
+        self.targets = train.targets if train else math.prod(np.shape(labels)[1:])
+        self.device_bytes = sum(getattr(X, "nbytes", 8 * math.prod(X.shape)) for X, _ in self.pairs if is_on_device(X))
         readable = [source for source, _ in found.values() if source]
         self.sources = readable if len(readable) == len(found) else []
         self.streamed = any(isinstance(source, BatchSource) for source in readable)
@@ -64,7 +70,7 @@ class Datasets:
 
     def _read(
         self, X: Any, y: Any, name: str, names: list[str] | None, reorder: bool
-    ) -> tuple[Source | None, tuple[object, object]]:
+    ) -> tuple[Source | None, tuple[Any, Any]]:
         """Make the source of one set, if it is readable, and the pair that XGBoost's `fit` gets for it.
 
         Args:

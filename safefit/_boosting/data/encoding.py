@@ -1,9 +1,9 @@
 """Keeping the meaning of categories, which XGBoost 3.1 and later match by name.
 
-It does so wrongly in two cases. A value that it has not seen is read as the next one in the alphabet. And it cuts
-the UTF-8 names of a pandas column at offsets counted in characters, so that beyond ASCII it stores and compares
-fragments. A booster keeps the names as XGBoost would store them, since plain XGBoost compares with those; the true
-ones go in an attribute, which `save_model` keeps too.
+It does so wrongly in two cases. A value that it has not seen is read as the next one in the alphabet. And some
+versions cut the UTF-8 names of a pandas column at offsets counted in characters, so that beyond ASCII they store and
+compare fragments. A booster keeps the names as XGBoost would store them, since plain XGBoost compares with those; the
+true ones go in an attribute, which `save_model` keeps too.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import xgboost
 from narwhals.dependencies import is_pandas_series
 
 from safefit._boosting.data.sources import split_qid
-from safefit._boosting.upstream import RECODES_CATEGORIES, BaseModel, XGBModel, XGBRanker, booster_of
+from safefit._boosting.upstream import CUTS_NAMES, RECODES_CATEGORIES, BaseModel, XGBModel, XGBRanker, booster_of
 from safefit._tables.categories import (
     Levels,
     UnknownCategoryError,
@@ -67,7 +67,7 @@ class CategoryEncoder(NamedTuple):
         if continued is not None:
             return _continued_encoder(booster_of(continued), features, categories)
         known = {at: categories[label] for at, label in enumerate(labels_of(features)) if label in categories}
-        if _is_ascii(known):
+        if _is_ascii(known) or not CUTS_NAMES:
             return CategoryEncoder(known)
         if library_of(features) != "pandas":
             return CategoryEncoder(known, "pyarrow")
@@ -110,7 +110,8 @@ def for_prediction(estimator: XGBModel, X: Frame, in_place: bool, validate: bool
         return X
     offered = categories_of(X)
     if _is_ascii(categories) and all({*as_list(offered[each])} <= {*as_list(categories[each])} for each in categories):
-        return X
+        # From 3.3 XGBoost refuses polars' Categorical, and takes its Enum.
+        return with_categories(X, categories) if library_of(X) == "polars" else X
     if in_place:
         return to_codes(split_qid(X, isinstance(estimator, XGBRanker))[0], categories)
     return _with_codes(X, categories)
@@ -158,11 +159,11 @@ def _continued_encoder(booster: xgboost.Booster, features: Frame, categories: di
     if stored and all(
         stored[at] == [name.encode() for name in known[at]] for at in known if isinstance(stored[at], list)
     ):
-        return CategoryEncoder(known, "pyarrow")
-    if _would_be_confused(known):
+        return CategoryEncoder(known, "pyarrow" if CUTS_NAMES else None)
+    if _would_be_confused(known) or not CUTS_NAMES:
         raise UnknownCategoryError(
-            "xgb_model cannot be continued: XGBoost has stored the same name for two of its non-ASCII categories, and "
-            "would confuse them. Fit it again from the start, with safefit."
+            "xgb_model cannot be continued: XGBoost has stored fragments of the names of its non-ASCII categories, "
+            "and would confuse them. Fit it again from the start, with safefit."
         )
     return CategoryEncoder(known, "pandas")
 
@@ -209,8 +210,9 @@ def _recovered(stored: list[bytes], offered: list[str], label: Label) -> list[st
     if _cut(offered) == stored:
         return offered
     with contextlib.suppress(UnicodeDecodeError):
-        if not set(offered).isdisjoint(each for name in stored if not (each := name.decode()).isascii()):
-            return [name.decode() for name in stored]  # They came from Arrow, and are whole.
+        whole = [name.decode() for name in stored]
+        if any(name in whole and not name.isascii() for name in offered) or (not CUTS_NAMES and {*offered} <= {*whole}):
+            return whole  # They came from Arrow, or from an XGBoost that does not cut them.
     text, ends = b"".join(stored).decode(errors="ignore"), itertools.accumulate(map(len, stored))
     starts = [(text[end - len(name) : end], len(name)) for name, end in zip(stored, ends, strict=True)]
     levels = [start if len(start) == length else f"\0{at}" for at, (start, length) in enumerate(starts)]

@@ -1,4 +1,4 @@
-"""The memory that XGBoost takes, as arithmetic. Each term follows a structure in its source."""
+"""The memory that XGBoost takes on the host, as arithmetic. Each term follows a structure in its source."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _FIXED = 4 * MIB
 _SLACK = 1.05
 _SPARSE_BELOW = 0.2  # A column with fewer values than this share is stored with row numbers.
 _HISTOGRAM_BIN = 16
-_NODES_AT_ONCE, _NODES_AT_ONCE_ON_GPU = 512, 2048  # The children of the nodes that are expanded together.
+_NODES_AT_ONCE = 512  # The children of the nodes that are expanded together.
 _REGROWTH_HOLES = 40 * MIB  # The histograms share one array, whose smaller forms leave holes as it grows.
 _PAGES_AT_ONCE = 5  # Three are fetched ahead.
 # A node, with the copies that are made when `Booster.reset` saves the model and loads it again.
@@ -27,22 +27,26 @@ class Shape(NamedTuple):
         counts: The values in each column that are not missing.
         bins: Over all columns.
         widest_column: The most bins in one column.
-        counted: If False, `counts` is an upper bound, and any column may be nearly empty.
+        longest_row: The most values in one row that are not missing.
+        counted: If False, these are upper bounds, and any column may be nearly empty.
         size: Its bytes as it was given.
         whole_bytes: What handing it over whole would copy, or None if it comes in batches.
         held_bytes: What reading it in chunks holds, besides the chunk.
         chunkable: False where XGBoost has to read it by itself.
+        device_values: For data that is on a GPU already, the values in its largest batch.
     """
 
     rows: int
     counts: np.ndarray
     bins: int
     widest_column: int
+    longest_row: int
     counted: bool
     size: int
     whole_bytes: int | None
     held_bytes: int
     chunkable: bool = True
+    device_values: int = 0
 
     @property
     def columns(self) -> int:
@@ -52,10 +56,14 @@ class Shape(NamedTuple):
     def values(self) -> int:
         return int(self.counts.sum())
 
+    @property
+    def is_dense(self) -> bool:
+        return self.counted and self.values == self.rows * self.columns
+
     def quantised_bytes(self, widest_column: int) -> int:
         """Size the bin of each value, stored once by rows and once by columns."""
         width = 1 if widest_column <= 2**8 else 2 if widest_column <= 2**16 else 4
-        if self.counted and self.values == self.rows * self.columns:
+        if self.is_dense:
             return 8 * self.rows + 2 * width * self.values
         sparse = self.counts < _SPARSE_BELOW * self.rows
         slots = int(np.where(sparse, self.counts, self.rows).sum())
@@ -100,6 +108,7 @@ class TreeParams(NamedTuple):
     parallel: int
     rounds: int
     objective_bytes: int
+    weighted: bool
     may_stop: bool
     threads: int
     given_cache: int | None
@@ -112,9 +121,8 @@ class TreeParams(NamedTuple):
         """Count those that a tree makes. The last level needs none."""
         return min(2 * self.leaves(rows), 2 ** min(self.max_depth or 62, 62))
 
-    def histograms_at_once(self, rows: int, on_gpu: bool = False) -> int:
-        at_once = 2 if self.loss_guided else _NODES_AT_ONCE_ON_GPU if on_gpu else _NODES_AT_ONCE
-        return min(at_once, max(1, self.histograms(rows) // 2))
+    def histograms_at_once(self, rows: int) -> int:
+        return min(2 if self.loss_guided else _NODES_AT_ONCE, max(1, self.histograms(rows) // 2))
 
     def model_bytes(self, nodes_per_tree: int, rounds: int) -> int:
         if self.method == "linear":
@@ -153,9 +161,9 @@ class Route(NamedTuple):
 def working_bytes(shapes: Sequence[Shape], trees: TreeParams, route: Route) -> tuple[int, int]:
     """Estimate the peaks while matrices are built and while trees grow, without the trees. Training data is first."""
     train, outputs = shapes[0], trees.outputs
-    stored = sum(_matrix_bytes(shape, train, trees, route) for shape in shapes)
+    stored = sum(_matrix_bytes(shape, train, trees, route) for shape in shapes if not shape.device_values)
     labels = sum(shape.rows for shape in shapes) * (4 * outputs + 4)
-    sketch = train.sketch_bytes(trees.max_bin) if trees.method in ("hist", "approx") else 0
+    sketch = train.sketch_bytes(trees.max_bin) if trees.method in ("hist", "approx") and not train.device_values else 0
     if route.matrix == "whole":
         reading = max((shape.whole_bytes or 0) + 8 * shape.rows for shape in shapes)
         building = reading + stored + sketch
@@ -163,9 +171,11 @@ def working_bytes(shapes: Sequence[Shape], trees: TreeParams, route: Route) -> t
         reading = max(shape.held_bytes + 3 * min(route.chunk_bytes, 2 * shape.size) for shape in shapes)
         building = reading + max(stored, sketch)
         building += 0 if IS_XGBOOST_3 else stored // 2  # It copies the rows so far for each chunk.
-    growing = stored + _row_bytes(trees) * train.rows + _histogram_bytes(train, trees, route)
-    growing += sum(shape.rows for shape in shapes[1:]) * (12 * outputs + 24)  # Predictions, and sorting them for AUC.
-    growing += sketch if trees.method == "approx" else 0
+    growing = stored + trees.objective_bytes * train.rows  # The host keeps its matrices while a GPU trains.
+    if not route.on_gpu:
+        growing += _row_bytes(trees) * train.rows + _histogram_bytes(train, trees, route)
+        growing += sum(shape.rows for shape in shapes[1:]) * (12 * outputs + 24)  # Predictions, and sorting for AUC.
+        growing += sketch if trees.method == "approx" else 0
     return int(_SLACK * (building + 2 * labels)) + _FIXED, int(_SLACK * (growing + labels)) + _FIXED
 
 
@@ -176,7 +186,7 @@ def _matrix_bytes(shape: Shape, train: Shape, trees: TreeParams, route: Route) -
     if trees.method == "hist":
         return shape.quantised_bytes(train.widest_column) + per_bin
     plain = 8 * (shape.values + shape.rows)
-    if shape is not train:
+    if shape is not train or route.on_gpu:
         return plain
     # A second copy is sorted by column, and "approx" quantises again in each round while the last result is held.
     return int(2.25 * plain) + (2 * shape.quantised_bytes(train.widest_column) if trees.method == "approx" else 0)
@@ -185,14 +195,14 @@ def _matrix_bytes(shape: Shape, train: Shape, trees: TreeParams, route: Route) -
 def _row_bytes(trees: TreeParams) -> int:
     """Size a row's prediction and gradient, its place, and the blocks that sort the rows into nodes."""
     copied_gradients = 8 * (trees.outputs if trees.vector_leaves else (trees.outputs > 1) + (trees.parallel > 1))
-    return 12 * trees.outputs + copied_gradients + 28 + trees.objective_bytes + 16 * (trees.method == "approx")
+    return 12 * trees.outputs + copied_gradients + 28 + 16 * (trees.method == "approx")
 
 
 def _histogram_bytes(train: Shape, trees: TreeParams, route: Route) -> int:
-    made, at_once = trees.histograms(train.rows), trees.histograms_at_once(train.rows, route.on_gpu)
+    made, at_once = trees.histograms(train.rows), trees.histograms_at_once(train.rows)
     if trees.method in ("exact", "linear"):
         return 2 * made * 128 * (trees.threads + 1) * (trees.method == "exact")
-    cap = trees.given_cache or route.cache or (2**12 if route.on_gpu else 2**16)
+    cap = trees.given_cache or route.cache or 2**16
     held = min(made, max(cap, at_once)) + trees.threads
     pages = route.page_count(train, train) if route.matrix == "pages" else 1
     bookkeeping = pages * (min(made, _NODES_AT_ONCE // 2) * 12 * KIB + 96 * made) + 256 * made

@@ -2,17 +2,25 @@
 
 import contextlib
 
-from safefit._boosting.data.datasets import Datasets
+from safefit._boosting.cards import find_card
+from safefit._boosting.data.datasets import Datasets, moved_to_host
 from safefit._boosting.planning import survey
 from safefit._boosting.planning.footprint import Route, Shape, working_bytes
-from safefit._boosting.planning.routes import MIN_USEFUL_CACHE, Choice, choose, chunk_bytes_for
-from safefit._boosting.upstream import XGBModel, names_accelerator
+from safefit._boosting.planning.gpu_footprint import gpu_bytes
+from safefit._boosting.planning.routes import MIN_USEFUL_CACHE, Budget, Choice, choose, chunk_bytes_for
+from safefit._boosting.upstream import IS_XGBOOST_3, Keywords, XGBModel, device_parameter
 from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.host import HOST
+from safefit._core.memory.reclaim import reclaim_everything
 from safefit._core.memory.siblings import fair_share
 from safefit._core.memory.sizes import MIB, Limit
 from safefit._core.reporting.plan import Plan
+from safefit._tables.arrays import on_host
 
+_QUANTISED_ON_THE_HOST = (
+    "The GPU did not have memory enough to quantise the data, so that was done on the host. The trees may differ a "
+    "little."
+)
 _LEFT_THE_GPU = (
     "The fit did not have memory enough on the GPU, so it was done on the CPU. The trees may differ a little."
 )
@@ -23,41 +31,33 @@ _STRATEGIES = {"whole": "in memory", "chunks": "in memory, built from chunks", "
 class Ladder:
     """The routes of one fit, from the fastest to the leanest, and the one that it stands on.
 
+    Below those of a GPU come the same with the data quantised on the host, and then those of the CPU.
+
     Attributes:
         route: The current one. `estimate` and `tree_room` are as in `Choice`.
-        shapes: Of each of the data's sources. Empty if XGBoost has to read the data by itself.
+        card: The GPU that it is for, or None for the CPU.
+        why_no_card: Why XGBoost will train on the CPU although a GPU was asked for.
+        shapes: Of each of the data sets. Empty if XGBoost has to read them by itself, with memory that is not known.
+        fallbacks: The warning that is due, if the route may change the trees.
     """
 
-    def __init__(self, estimator: XGBModel, data: Datasets, limit: Limit, leave_gpu: bool = False) -> None:
-        self.data, self._missing, self._asked_for_gpu = data, estimator.missing, names_accelerator(estimator.device)
-        # The other workers may never need their shares, so those are no reason to refuse.
-        self._ceiling = limit.resolve(free := HOST.free())
-        self.budget = self._ceiling if limit.given else limit.resolve(fair_share(free))
-        matrix, on_gpu = "chunks" if data.streamed else "whole", self._asked_for_gpu and not leave_gpu
-        self.route, self.estimate, self.tree_room = Choice(Route(matrix, None, chunk_bytes_for(self.budget), on_gpu), 0)
-        self.shapes: list[Shape] = []
-        if not data.sources:
-            return
-        try:
-            self._trees = survey.tree_params(estimator, data.sources[0].y, data.sources[0].targets, data.weighted)
-        except (TypeError, ValueError):  # A parameter is malformed, and XGBoost's own error names it.
-            if data.streamed:
-                raise
-            return
-        if data.streamed and self._trees.method != "hist":
-            raise ValueError("Batches can be trained on only with tree_method='hist' and a tree booster.")
-        self.shapes = [survey.worst_case(source, self._trees.max_bin) for source in data.sources]
-        if not self._is_plainly_inside():
-            self._survey()
+    route: Route
+    budget: Budget
+
+    def __init__(self, estimator: XGBModel, arguments: Keywords, limit: Limit) -> None:
+        self._estimator, self._arguments, self._limit = estimator, arguments, limit
+        self.card, self.why_no_card = find_card(device_parameter(estimator))
+        self.fallbacks: tuple[str, ...] = ()
+        self._start(Datasets(estimator, arguments))
 
     @property
-    def fallbacks(self) -> tuple[str, ...]:
-        return (_LEFT_THE_GPU,) if self._asked_for_gpu and not self.route.on_gpu else ()
+    def left_the_gpu(self) -> bool:
+        return _LEFT_THE_GPU in self.fallbacks
 
     @property
     def strategy(self) -> str:
         capped = f", {self.route.cache:,} cached histograms" if self.route.cache else ""
-        return f"XGBoost, {_STRATEGIES[self.route.matrix]}{capped}, on {'the GPU' if self.route.on_gpu else 'the CPU'}"
+        return f"XGBoost, {_STRATEGIES[self.route.matrix]}{capped}, on {'the GPU' if self.card else 'the CPU'}"
 
     @property
     def disk_bytes(self) -> int:
@@ -71,39 +71,116 @@ class Ladder:
             self._survey()
             details = f"{self.shapes[0].rows:,} rows, {self.shapes[0].columns:,} columns, {self.shapes[0].bins:,} bins"
             details += f", at most {self.route.cache:,} cached histograms" if self.route.cache else ""
-        return Plan(self.strategy, details, HOST.name, self.estimate, self.budget, self.fallbacks)
+        details += f"; on the CPU because {self.why_no_card}" if self.why_no_card else ""
+        pool, limit = self.card or HOST, self.budget.host if self.budget.card is None else self.budget.card
+        return Plan(self.strategy, details, pool.name, self.estimate, limit, self.fallbacks)
 
     def descend(self) -> bool:
-        """Move to a leaner route on the same device, and say whether there was one."""
+        """Move on from a route that ran out of memory, and say whether there is anything left to try."""
+        if self.card:
+            before = self.budget.card_free
+            self._measure()
+            self.budget = self._ceiling  # The shares of other workers are no reason to leave the GPU.
+            if self.budget.card_free > 1.1 * before:  # Idle caches have been given back, so it may do now.
+                return True
         failed = self.route
         if self.shapes:
             self._survey()
             with contextlib.suppress(MemoryBudgetError):
-                self._choose(failed := self.route, failed.on_gpu)
-        elif failed.on_gpu:
+                self._choose(failed := self.route)
+        elif self.card and IS_XGBOOST_3:
             self.route = failed._replace(cache=1)
-        return self.route != failed
+        return self.route != failed or self._retreat()
+
+    def _start(self, data: Datasets) -> None:
+        """Stand on the first route that fits, for this data and on the current device."""
+        self.data, self._is_surveyed = data, False
+        self.shapes: list[Shape] = []
+        self._measure()
+        route = Route("chunks" if data.streamed else "whole", None, chunk_bytes_for(self.budget.host), bool(self.card))
+        self.route, self.estimate, self.tree_room = Choice(route, 0)
+        # On a GPU the shape of a table says enough, whoever reads it.
+        if not (data.sources or (self.card and all(len(getattr(X, "shape", ())) == 2 for X, _ in data.pairs))):
+            return
+        try:
+            labels = on_host(data.pairs[0][1])
+            self._trees = survey.tree_params(self._estimator, labels, data.targets, data.weighted)
+        except (TypeError, ValueError):  # A parameter is malformed, and XGBoost's own error names it.
+            if data.streamed:
+                raise
+            return
+        if data.streamed and self._trees.method != "hist":
+            raise ValueError("Batches can be trained on only with tree_method='hist' and a tree booster.")
+        self.shapes = [survey.worst_case(source, self._trees.max_bin) for source in data.sources]
+        self.shapes = self.shapes or [survey.unread(X, self._trees.max_bin) for X, _ in data.pairs]
+        if self._is_plainly_inside():
+            return
+        if self.card:
+            reclaim_everything([self.card])  # Memory that torch or CuPy holds idle is no reason to take a slower route.
+            self._measure()
+        self._survey()
+
+    def _measure(self) -> None:
+        """Set the budget from what is free. `memory_limit` is for the device that computes."""
+        host_limit, host_free = Limit(given=False) if self.card else self._limit, HOST.free()
+        free = self.card.free() if self.card else 0
+        self._ceiling = Budget(host_limit.resolve(host_free), self._limit.resolve(free) if self.card else None, free)
+        self.budget = self._ceiling
+        if not host_limit.given:
+            self.budget = self.budget._replace(host=host_limit.resolve(fair_share(host_free)))
+        if self.card and not self._limit.given:
+            self.budget = self.budget._replace(card=self._limit.resolve(self.card.fair_share(free)))
 
     def _is_plainly_inside(self) -> bool:
         """Tell whether upstream's own way fits at the worst, and no cap would make it faster."""
-        trees, rows = self._trees, self.shapes[0].rows
+        trees, rows, budget = self._trees, self.shapes[0].rows, self.budget
         building, growing = working_bytes(self.shapes, trees, self.route)
-        self.estimate = max(building, growing + trees.model_bytes(2 * trees.leaves(rows), trees.rounds))
-        return self.estimate <= self.budget and trees.histograms(rows) <= MIN_USEFUL_CACHE
+        self.estimate = host = max(building, growing + trees.model_bytes(2 * trees.leaves(rows), trees.rounds))
+        if budget.card is None:
+            return host <= budget.host and trees.histograms(rows) <= MIN_USEFUL_CACHE
+        self.estimate = gpu_bytes(self.shapes, trees, None, budget.card_free)
+        return host <= budget.host and self.estimate <= budget.card
 
     def _survey(self) -> None:
         """Count the data's values and bins, unless that is done, and take the first route that fits them."""
-        if self.shapes[0].counted:
+        if self._is_surveyed:
             return
-        size = min(_SURVEY_CHUNK, chunk_bytes_for(self.budget))
-        self.shapes = [survey.counted(each, self._trees.max_bin, self._missing, size) for each in self.data.sources]
+        self._is_surveyed, size = True, min(_SURVEY_CHUNK, chunk_bytes_for(self.budget.host))
+        settings = self._trees.max_bin, self._estimator.missing, size
+        try:
+            self.shapes = [survey.counted(source, *settings) for source in self.data.sources] or self.shapes
+        except (TypeError, ValueError) as error:
+            if self.data.streamed:
+                raise
+            raise ValueError(
+                f"X must hold only numbers, and categories with enable_categorical=True: {error}"
+            ) from None
         HOST.trim()
-        budgets, devices = dict.fromkeys([self.budget, self._ceiling]), dict.fromkeys([self.route.on_gpu, False])
-        for on_gpu, self.budget in [(on_gpu, budget) for on_gpu in devices for budget in budgets][:-1]:
-            with contextlib.suppress(MemoryBudgetError):
-                return self._choose(None, on_gpu)
-        self.budget = self._ceiling
-        self._choose(None, False)
+        # The other workers may never need their shares, so those are no reason to refuse.
+        for budget in dict.fromkeys([self.budget, self._ceiling]):
+            self.budget = budget
+            try:
+                return self._choose(None)
+            except MemoryBudgetError:
+                if budget == self._ceiling and not self.card:
+                    raise
+        self._retreat()
 
-    def _choose(self, failed: Route | None, on_gpu: bool) -> None:
-        self.route, self.estimate, self.tree_room = choose(self.shapes, self._trees, self.budget, on_gpu, failed)
+    def _choose(self, failed: Route | None) -> None:
+        self.route, self.estimate, self.tree_room = choose(self.shapes, self._trees, self.budget, failed)
+
+    def _retreat(self) -> bool:
+        """Take the data off the GPU, or else the training, and say whether either was there."""
+        if not self.card:
+            return False
+        if self.data.device_bytes and not self.fallbacks:
+            if self.data.device_bytes > (allowed := self._ceiling.host):
+                remedy = (
+                    "The GPU is too small for this fit, and the host for its data. Use fewer rows, or pass batches."
+                )
+                raise MemoryBudgetError(self.data.device_bytes, allowed, remedy)
+            self.fallbacks, data = (_QUANTISED_ON_THE_HOST,), Datasets(self._estimator, moved_to_host(self._arguments))
+        else:
+            self.fallbacks, self.card, data = (_LEFT_THE_GPU,), None, self.data
+        self._start(data)
+        return True

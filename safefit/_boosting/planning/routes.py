@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from safefit._boosting.planning.footprint import Route, Shape, TreeParams, working_bytes
+from safefit._boosting.planning.gpu_footprint import gpu_bytes, gpu_caches
 from safefit._boosting.upstream import IS_XGBOOST_3
 from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.sizes import KIB, MIB
@@ -16,11 +17,19 @@ _SMALL_TREE = 128
 _MIN_CHUNK, _AMPLE_CHUNK = 256 * KIB, 64 * MIB
 
 
+class Budget(NamedTuple):
+    """The bytes that a fit may take on the host and, if it trains on one, on a GPU, where `card_free` are free."""
+
+    host: int
+    card: int | None = None
+    card_free: int = 0
+
+
 class Choice(NamedTuple):
-    """A route, and its expected peak.
+    """A route, and its expected peak on the device that computes.
 
     Attributes:
-        tree_room: What the budget leaves for the trees, if they could outgrow it.
+        tree_room: What the host's budget leaves for the trees, if they could outgrow it.
     """
 
     route: Route
@@ -32,7 +41,7 @@ def chunk_bytes_for(budget: int) -> int:
     return max(_MIN_CHUNK, min(_AMPLE_CHUNK, budget // 24))
 
 
-def choose(shapes: Sequence[Shape], trees: TreeParams, budget: int, on_gpu: bool, below: Route | None = None) -> Choice:
+def choose(shapes: Sequence[Shape], trees: TreeParams, budget: Budget, below: Route | None = None) -> Choice:
     """Take the fastest route that fits.
 
     How large trees grow is not known beforehand, so a fit is refused only if small ones would not fit either.
@@ -47,14 +56,24 @@ def choose(shapes: Sequence[Shape], trees: TreeParams, budget: int, on_gpu: bool
     least = trees.model_bytes(min(most, _SMALL_TREE), 1 if trees.may_stop else trees.rounds)
     first_round = trees.model_bytes(most, 1)
     needs = []
-    failed = below and max(working_bytes(shapes, trees, below))
+    routes, on_card = list(_routes(shapes, trees, budget.host, budget.card is not None)), {}
+    if budget.card is not None:
+        on_card = {route: gpu_bytes(shapes, trees, route.cache, budget.card_free) for route in routes}
+        allowed = (
+            min(budget.card, 0.9 * gpu_bytes(shapes, trees, below.cache, budget.card_free)) if below else budget.card
+        )
+        if not (routes := [route for route in routes if on_card[route] <= allowed]):
+            remedy = "The GPU's memory is meant. Lower max_depth or max_bin, or raise memory_limit."
+            raise MemoryBudgetError(min(on_card.values()), budget.card, remedy)
+    failed = below and not below.on_gpu and max(working_bytes(shapes, trees, below))
     for model in (max(likely, first_round), max(least, min(likely, first_round))):
-        for route in _routes(shapes, trees, budget, on_gpu):
+        for route in routes:
             building, growing = working_bytes(shapes, trees, route)
             needs.append(estimate := max(building, growing + model))
-            if estimate <= budget and (not failed or max(building, growing) <= 0.9 * failed):
-                return Choice(route, estimate, budget - growing if growing + largest > budget else None)
-    raise MemoryBudgetError(min(needs), budget, _remedy(shapes, trees, budget, least))
+            if estimate <= budget.host and (not failed or max(building, growing) <= 0.9 * failed):
+                room = budget.host - growing if growing + largest > budget.host else None
+                return Choice(route, on_card.get(route, estimate), room)
+    raise MemoryBudgetError(min(needs), budget.host, _remedy(shapes, trees, budget.host, least))
 
 
 def _routes(shapes: Sequence[Shape], trees: TreeParams, budget: int, on_gpu: bool) -> Iterator[Route]:
@@ -63,26 +82,27 @@ def _routes(shapes: Sequence[Shape], trees: TreeParams, budget: int, on_gpu: boo
     chunkable = trees.method == "hist" and shapes[0].chunkable
     matrices += ["chunks"] * chunkable
     ample = chunk_bytes_for(budget)
-    caches = list(_caches(shapes[0], trees, on_gpu))
+    caches = list((gpu_caches if on_gpu else _caches)(shapes[0], trees))
     for cache in caches:
         yield from (Route(matrix, cache, ample, on_gpu) for matrix in matrices)
     if chunkable:
         small = max(_MIN_CHUNK, ample // 4)
-        yield Route("chunks", caches[-1], small, on_gpu)
+        # On a GPU the cap saves none of the host's memory, so small chunks may do without one.
+        yield from (Route("chunks", cache, small, on_gpu) for cache in (caches if on_gpu else caches[-1:]))
         # Each page has its own bookkeeping, so a few large ones may be leaner.
         sizes = (ample, small, 4 * ample) if IS_XGBOOST_3 and not on_gpu else ()
         yield from (Route("pages", cache, size) for size in sizes for cache in caches)
 
 
-def _caches(train: Shape, trees: TreeParams, on_gpu: bool) -> Iterator[int | None]:
+def _caches(train: Shape, trees: TreeParams) -> Iterator[int | None]:
     if trees.given_cache is not None or trees.method not in ("hist", "approx"):
         yield None
         return
     made = trees.histograms(train.rows)
     useful = max(MIN_USEFUL_CACHE, _CACHED_PER_VALUE_PER_BIN * train.values // max(1, train.bins))
-    cache = min(made, 2**12 if on_gpu else min(2**16, 1 << (useful - 1).bit_length()))
-    yield None if on_gpu or cache in (made, 2**16) else cache
-    while cache > (floor := trees.histograms_at_once(train.rows, on_gpu)):
+    cache = min(made, 2**16, 1 << (useful - 1).bit_length())
+    yield None if cache in (made, 2**16) else cache
+    while cache > (floor := trees.histograms_at_once(train.rows)):
         yield (cache := max(floor, cache // 2))
 
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from safefit._boosting.data.sources import Source
 from safefit._boosting.planning.footprint import Shape, TreeParams
 from safefit._boosting.upstream import XGBClassifier, XGBModel, given_parameters, is_forest, tree_method
+from safefit._tables.arrays import Table, is_on_device
 from safefit._tables.values import columns_of, is_sparse
 
 _MINIMA = {"max_bin": 2, "max_depth": 0, "max_leaves": 0, "num_parallel_tree": 1}
@@ -39,6 +40,7 @@ def tree_params(estimator: XGBModel, labels: ArrayLike, targets: int, weighted: 
         parallel=int(given.get("n_estimators", 100) if is_forest(estimator) else given.get("num_parallel_tree", 1)),
         rounds=int(estimator.get_num_boosting_rounds()),
         objective_bytes=_objective_bytes(objective, outputs) + 12 * outputs * (given.get("booster") == "dart"),
+        weighted=weighted,
         may_stop="early_stopping_rounds" in given or bool(given.get("callbacks")),
         threads=threads if threads > 0 else os.cpu_count() or 1,
         given_cache=int(given["max_cached_hist_node"]) if "max_cached_hist_node" in given else None,
@@ -47,12 +49,30 @@ def tree_params(estimator: XGBModel, labels: ArrayLike, targets: int, weighted: 
 
 def worst_case(source: Source, max_bin: int) -> Shape:
     """Bound a data set's values and bins without reading it. Most fits are well inside their budget even so."""
-    return _shape(source, np.full(source.columns, source.rows), np.full(source.columns, max_bin), counted=False)
+    return _shape(source, np.full(source.columns, source.rows), np.full(source.columns, max_bin), None)
+
+
+def unread(table: Table, max_bin: int) -> Shape:
+    """Bound the values and bins of a table that only XGBoost can read, such as one on a GPU."""
+    rows, columns = table.shape
+    return Shape(
+        rows=rows,
+        counts=np.full(columns, rows),
+        bins=max(1, columns * min(rows, max_bin)),
+        widest_column=max_bin,
+        longest_row=columns,
+        counted=False,
+        size=4 * rows * columns,
+        whole_bytes=0,
+        held_bytes=0,
+        chunkable=False,
+        device_values=rows * columns * is_on_device(table),
+    )
 
 
 def counted(source: Source, max_bin: int, missing: float | None, chunk_bytes: int) -> Shape:
-    """Count each column's values and bins, in one pass."""
-    counts = np.zeros(source.columns, np.int64)
+    """Count each column's values and bins, and the values of the longest row, in one pass."""
+    counts, longest_row = np.zeros(source.columns, np.int64), 0
     seen: dict[int | None, np.ndarray] = {}
 
     def meet(column: int | None, values: np.ndarray) -> np.ndarray:
@@ -65,20 +85,26 @@ def counted(source: Source, max_bin: int, missing: float | None, chunk_bytes: in
         if is_sparse(chunk.X):
             present = meet(None, chunk.X.data.astype(np.float32))  # No column has more distinct values than all.
             counts += np.bincount(chunk.X.indices[present], minlength=source.columns)
+            lengths = np.diff(chunk.X.indptr) - np.diff(np.searchsorted(np.flatnonzero(~present), chunk.X.indptr))
         else:
-            counts += [np.count_nonzero(meet(column, values)) for column, values in enumerate(columns_of(chunk.X))]
+            lengths = np.zeros(chunk.X.shape[0], np.int32)
+            for column, values in enumerate(columns_of(chunk.X)):
+                counts[column] += np.count_nonzero(present := meet(column, values))
+                lengths += present
+        longest_row = max(longest_row, int(lengths.max()))
     distinct = len(seen[None]) if None in seen else [len(seen.get(column, ())) for column in range(source.columns)]
-    return _shape(source, counts, np.maximum(1, np.minimum(counts, distinct)), counted=True)
+    return _shape(source, counts, np.maximum(1, np.minimum(counts, distinct)), longest_row)
 
 
-def _shape(source: Source, counts: np.ndarray, bins: np.ndarray, counted: bool) -> Shape:
+def _shape(source: Source, counts: np.ndarray, bins: np.ndarray, longest_row: int | None) -> Shape:
     levels = [len(known) for known in source.categories.values()]
     return Shape(
         rows=source.rows,
         counts=counts,
         bins=int(bins.sum()) + sum(levels),
         widest_column=max([int(bins.max(initial=1)), *levels]),
-        counted=counted,
+        longest_row=source.columns if longest_row is None else longest_row,
+        counted=longest_row is not None,
         size=source.size,
         whole_bytes=source.whole_bytes,
         held_bytes=source.held_bytes,
