@@ -251,6 +251,8 @@ class Batches:
             raise ValueError(f"{where} has a single number for its inputs. Each batch must hold rows: set batch_size.")
         hint = swap_hint([x.shape, targets.shape])
         if self._widths and x.size(-1) not in self._widths:
+            is_bare = self._transforms.owner is None and self._targets_per_row is None
+            hint = hint or " If a network comes before the GP, pass the whole module as model=." * is_bare
             raise ValueError(
                 f"{where} has inputs of {x.size(-1)} column(s), where {' or '.join(map(str, self._widths))} were "
                 f"expected. Give every batch the columns that the model was built on.{hint}"

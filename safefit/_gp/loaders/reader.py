@@ -1,6 +1,7 @@
 """Reading a loader's raw batches, and finding the same place in them again."""
 
 import collections
+import copy
 import itertools
 import random
 import zlib
@@ -72,7 +73,7 @@ class Reader:
             return
         yield from enumerate(self._ahead)
         for raw in self._loader:
-            self._ahead.append(raw)
+            self._ahead.append(_copied(raw))
             yield len(self._ahead) - 1, raw
 
     def place(self) -> dict[str, Any]:
@@ -137,6 +138,13 @@ def held_tensors(loader: Iterable[Any]) -> dict[str, list[Tensor]]:
     chosen = [getattr(sampler, name, ()) for name in ("indices", "weights", "num_samples", "rank")]
     rows = [*subsets, *(torch.as_tensor(each, device="cpu") for each in chosen)]
     return {f"tensor {at}": [tensor] for at, tensor in enumerate(dataset.tensors)} | {"choice of rows": rows}
+
+
+def _copied(raw: object) -> object:
+    """Copy a batch that is to be kept, because the loader may fill the same arrays for its next one."""
+    if not isinstance(raw, list | tuple):
+        return raw
+    return [item.detach().clone() if isinstance(item, Tensor) else copy.copy(item) for item in raw]
 
 
 def _may_have_state(loader: object) -> bool:

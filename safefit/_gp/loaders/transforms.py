@@ -19,7 +19,7 @@ class Transforms:
     """The transforms of `owner`, with the statistics that they learned when the model was built."""
 
     def __init__(self, owner: Module | None) -> None:
-        self._owner: Any = owner
+        self.owner: Any = owner
         self._input: Any = getattr(owner, "input_transform", None)
         self._outcome: Any = getattr(owner, "outcome_transform", None)
         self._first = True
@@ -69,7 +69,7 @@ class Transforms:
         def share_near_data(points: Tensor) -> float:
             return float(((points >= low - margin) & (points <= high + margin)).all(-1).float().mean())
 
-        for module in self._owner.model.modules():
+        for module in self.owner.model.modules():
             points = getattr(module, "inducing_points", None)
             untrained = not getattr(module, "variational_params_initialized", True)
             if (

@@ -27,6 +27,8 @@ from safefit._gp.variational.latents import inducing_strategy, prior_variance
 _ADAM_RATE = 0.05
 _NATURAL_RATE = 0.2
 _DECAY = 0.3
+# Inducing points often belong well outside the rows that they start on. Shorter steps look like a plateau on the way.
+_INDUCING_SCALE = 0.5
 # GPyTorch's own natural parameters have no guard against a step that is too long.
 _UNGUARDED_SHARE = 0.25
 
@@ -59,7 +61,7 @@ class ScaledAdam(Optimizer):
         self.name = "natural gradients and Adam" if natural else "Adam"
         self._loss_scale = mll.num_data / mll.beta if natural else 1.0
         self._coordinates = Coordinates(
-            mll, {name: p for name, p in parameters.items() if id(p) not in natural}, spread
+            mll, {name: p for name, p in parameters.items() if id(p) not in natural}, spread, _INDUCING_SCALE
         )
         self._task_means = task_means_of(mll, wanted)
         if self._task_means is not None:

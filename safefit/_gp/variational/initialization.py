@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from gpytorch import means, settings
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, LinearKernel, PolynomialKernel
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import LMCVariationalStrategy, UnwhitenedVariationalStrategy
@@ -16,9 +16,9 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 from torch.nn import Module
 
+from safefit._core.errors import warn
 from safefit._gp.loaders.batches import Batch
 from safefit._gp.upstream.caches import scratch_copy
-from safefit._gp.upstream.models import dtype_of
 from safefit._gp.upstream.private import q_of
 from safefit._gp.variational.defaults import Defaults, pooled
 from safefit._gp.variational.diagnosis import ADDITIVE_NOISE
@@ -44,6 +44,7 @@ _SEARCH_POINTS = (96, 512)
 # Shares of the targets' variance, where the search has nothing to say.
 _SIGNAL, _NOISE = 0.5, 0.5
 _NOISE_FLOOR = 1e-4
+_DOT_PRODUCTS = (LinearKernel, PolynomialKernel)
 _WORTH_MOVING_POINTS = 0.05  # In nats a row.
 
 
@@ -126,7 +127,9 @@ class _Initializer:
 
     def _start_regression(self, targets: Tensor) -> None:
         """Start a model whose latent functions are in the units of the targets."""
-        self._require_precision(targets)
+        # GPyTorch rounds float32 variances up to 1e-6.
+        if settings.min_variance.value(torch.float32) > NEGLIGIBLE_SHARE * spread_of(targets).min() ** 2:
+            self._require_float64()
         mixing = self._start_mixing(targets)
         latent = targets if mixing is None else unmixed(targets, mixing)
         residual = self._start_mean(latent)
@@ -161,15 +164,10 @@ class _Initializer:
         output = scratch_copy(self._objective.module).eval()(x[..., :8, :])
         return self._has_units and bool(0.1 < on_host(output.variance).mean() / variance.mean() < 10)
 
-    def _require_precision(self, targets: Tensor) -> None:
-        """Raise NotPSDError, which has the fit done again in float64, if the targets are too small for float32.
-
-        There GPyTorch rounds variances up to 1e-6.
-        """
-        points = self._strategy.inducing_points
-        too_small = settings.min_variance.value(points.dtype) > NEGLIGIBLE_SHARE * spread_of(targets).min() ** 2
-        if too_small and dtype_of(self._mll) == torch.float32 and points.device.type != "mps":
-            raise NotPSDError("The targets vary too little for GPyTorch in float32.")
+    def _require_float64(self) -> None:
+        """Have a fit in float32 done again in float64, where the device has that."""
+        if self._objective.view.can_upcast:
+            raise NotPSDError("float32 is too coarse for this model on these data.")
 
     def _parts(self) -> Iterator[Tensor]:
         """Yield the GP's inputs.
@@ -213,6 +211,12 @@ class _Initializer:
         """Choose the lengthscales and the inducing points, unless a network that is yet to be trained feeds them."""
         if self._is_wrapped or any(map(_is_trained_network, self._model.modules())):
             return None
+        if any(isinstance(kernel, _DOT_PRODUCTS) and _dot_products_lose_a_column(x) for kernel, x in inputs.items()):
+            self._require_float64()  # In float32, predicted variances would come out negative.
+            warn(
+                "A linear or polynomial kernel weighs its columns by their sizes, and some of these vary little beside "
+                "the largest, so the fit may ignore them. Standardise the inputs (in BoTorch, with Normalize)."
+            )
         points, x = self._strategy.inducing_points, self._sample.inputs[0]
         count, prior = points.size(-2), prior_variance(self._strategy)
         assert prior is not None
@@ -263,6 +267,13 @@ class _Initializer:
 def _is_trained_network(module: Module) -> bool:
     is_of_the_gp = hasattr(module, "constraint_for_parameter_name")
     return not is_of_the_gp and any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+
+
+def _dot_products_lose_a_column(x: Tensor) -> bool:
+    """Tell whether a column varies by less than float32 resolves beside the others' sizes and its own offset."""
+    x = on_host(x)
+    variance, rounding = x.var(-2), torch.finfo(torch.float32).eps * x.square().sum(-1).mean()
+    return bool(((variance > 0) & (variance < 100 * rounding)).any())
 
 
 def _lie_outside(points: Tensor, x: Tensor) -> bool:

@@ -32,8 +32,11 @@ def regrouped(batches: Iterable[Batch], rows: Callable[[], int]) -> Iterator[Bat
         if waiting and count + batch.rows > rows():
             yield Batch.join(waiting)
             waiting, count = [], 0
-        waiting.append(batch)
-        count += batch.rows
+        if batch.rows >= rows():
+            yield batch
+        else:
+            waiting.append(batch.map(torch.clone))  # The loader may fill the same tensors for its next batch.
+            count += batch.rows
     if waiting:
         yield Batch.join(waiting)
 

@@ -13,10 +13,19 @@ from gpytorch.mlls import VariationalELBO
 from torch.utils.data import DataLoader, TensorDataset
 
 import safefit
+from safefit._gp.optimizers import schedule
+from safefit._gp.variational import guidance
 from tests.support import zoo
 
 pytestmark = pytest.mark.filterwarnings("error:The fit ended no better", "error:.*cannot (resolve|give)")
 JITTER = "jitter_val is now"
+
+
+@pytest.fixture(autouse=True)
+def short_searches(request, monkeypatch):
+    """A good start has to do with a fifth of the evaluations. One test keeps them all."""
+    if request.function is not test_a_fast_wave:
+        monkeypatch.setattr(schedule, "_ALLOWANCE", schedule._ALLOWANCE / 5)
 
 
 def sample(n, d, kind=torch.rand):
@@ -69,7 +78,7 @@ def test_wide_or_many_columns(columns, kind, unit):
     assert rmse(mll, unit * Z[1500:], y[1500:]) < 0.12
 
 
-@pytest.mark.parametrize(("steps", "nll"), [(None, -0.83), (60, -0.5)])
+@pytest.mark.parametrize(("steps", "nll"), [(None, -0.83), (40, -0.5)])
 def test_a_fast_wave(steps, nll):
     X = sample(2000, 1)
     y = noisy(torch.sin(60 * X[:, 0]))
@@ -87,7 +96,7 @@ def three_targets(dtype=torch.float64):
 @pytest.mark.parametrize(("latents", "offset"), [(2, 0), (3, 50), (4, 2)])
 def test_an_lmc_on_targets_of_different_scales(latents, offset):
     X, Y, scales = three_targets()
-    mll = fit(svgp(X, tasks=3, latents=latents), X, Y + offset * scales, 50)
+    mll = fit(svgp(X, tasks=3, latents=latents), X, Y + offset * scales, 30)
     assert (rmse(mll, X, Y + offset * scales) / scales).max() < 0.13
 
 
@@ -100,10 +109,11 @@ def test_a_step_on_lmc_coefficients_leaves_the_tasks_means_alone():
     assert ((latent_means @ coefficients - Y.mean(0)) / scales - 1e4).abs().max() < 0.2
 
 
-def test_an_lmc_with_too_few_latents_for_the_offsets_says_so():
+def test_an_lmc_with_too_few_latents_for_the_offsets_says_so(monkeypatch):
     X, Y, scales = three_targets()
+    monkeypatch.setattr(guidance, "_FEWEST_STEPS_TO_JUDGE", 5)
     with pytest.warns(UserWarning, match="Subtract each target's mean"):
-        fit(svgp(X, tasks=3, latents=2), X[:60], (Y + scales * torch.tensor([5, -20, 3]))[:60], 100)
+        fit(svgp(X, tasks=3, latents=2), X[:60], (Y + scales * torch.tensor([5, -20, 3]))[:60], 5)
 
 
 def test_a_finished_fit_comes_back_from_its_checkpoint_with_its_jitter(tmp_path):
@@ -117,7 +127,7 @@ def test_a_rare_flag_in_small_units():
     Z = sample(400, 2)
     flag = torch.arange(400) % 40 == 20
     X, y = torch.stack([Z[:, 0], 1e-4 * flag], -1), noisy(torch.sin(4 * Z[:, 0]) + flag)
-    assert rmse(fit(svgp(X), X, y, 60), X, y) < 0.13
+    assert rmse(fit(svgp(X), X, y, 30), X, y) < 0.13
 
 
 def test_each_output_gets_its_own_scale_and_jitter_in_float32():
@@ -132,7 +142,7 @@ def test_each_output_gets_its_own_scale_and_jitter_in_float32():
 
 @pytest.mark.filterwarnings("ignore::safefit.FallbackWarning")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("unit", "steps"), [(1e-3, None), (1e9, None), (1e-3, 60), (1e9, 60)])
+@pytest.mark.parametrize(("unit", "steps"), [(1e-3, None), (1e9, None), (1e-3, 25), (1e9, 25)])
 def test_timestamps_and_targets_in_any_unit(unit, steps, dtype):
     Z = sample(500, 2)
     X, y = (Z * torch.tensor([3e7, 1e-3]) + torch.tensor([1.7e9, 0])).to(dtype), noisy(torch.sin(4 * Z).sum(-1))
@@ -176,7 +186,7 @@ def test_a_linear_mean_and_inducing_points_in_other_units():
     X, y = 1e6 * Z + 1e6, noisy(torch.sin(4 * Z).sum(-1))
     mll = svgp(Z)
     mll.model.mean_module = means.LinearMean(2).double()
-    assert rmse(fit(mll, X, y, 60), X, y) < 0.12
+    assert rmse(fit(mll, X, y, 30), X, y) < 0.12
 
 
 @pytest.mark.filterwarnings("ignore::botorch.exceptions.InputDataWarning", "ignore:Using an")
@@ -202,9 +212,9 @@ def test_other_likelihoods_and_a_sorted_loader():
     heavy, labels = svgp(X, likelihood=likelihoods.StudentTLikelihood()), (y > y.median()).double()
     outliers, order = y + 1e6 * (torch.arange(len(y)) % 100 == 0), X[:, 0].argsort()
     loader = DataLoader(TensorDataset(X[order], outliers[order]), 200)
-    safefit.fit_gpytorch_mll(heavy, data_loader=loader, optimizer_kwargs={"step_limit": 60})
+    safefit.fit_gpytorch_mll(heavy, data_loader=loader, optimizer_kwargs={"step_limit": 30})
     assert rmse(heavy, X, y) < 300 * 0.15
-    classifier = fit(svgp(X, likelihood=likelihoods.BernoulliLikelihood()), X, labels, 60)
+    classifier = fit(svgp(X, likelihood=likelihoods.BernoulliLikelihood()), X, labels, 20)
     assert ((classifier.model(X).mean > 0) == labels.bool()).double().mean() > 0.9
 
 
@@ -268,10 +278,62 @@ def test_no_more_is_drawn_than_by_the_users_own_optimiser():
 
 def test_a_one_shot_iterator_loses_no_batch():
     X, y = prices()
-    mll, batches = svgp(X), iter(list(zip(X.split(200), y.split(200), strict=True)) * 25 + [(X, y)])
-    safefit.fit_gpytorch_mll(mll, data_loader=batches, optimizer_kwargs={"step_limit": 50})
+    mll, batches = svgp(X), iter(list(zip(X.split(200), y.split(200), strict=True)) * 15 + [(X, y)])
+    safefit.fit_gpytorch_mll(mll, data_loader=batches, optimizer_kwargs={"step_limit": 30})
     assert rmse(mll, X, y) < 300 * 0.13
     assert next(batches, None) is None
+
+
+@pytest.mark.parametrize(
+    ("one_shot", "as_given"), [(False, torch.Tensor.detach), (True, torch.Tensor.detach), (True, torch.Tensor.numpy)]
+)
+def test_a_loader_may_fill_the_same_arrays_for_each_batch(one_shot, as_given):
+    X = sample(120, 2)
+    y = noisy(X.sum(-1))
+
+    class Loader:
+        def __init__(self, refills):
+            self.refills = refills
+
+        def __iter__(self):
+            inputs, targets = X[:40].clone(), y[:40].clone()
+            for own in zip(X.split(40), y.split(40), strict=True):
+                yield tuple(map(as_given, (inputs.copy_(own[0]), targets.copy_(own[1])) if self.refills else own))
+
+    def fitted(refills):
+        torch.manual_seed(0)
+        mll, loader = svgp(X, inducing=6), iter(Loader(refills)) if one_shot else Loader(refills)
+        mll.model.variational_strategy.inducing_points.requires_grad_(False)
+        mll.model.covar_module.requires_grad_(False)
+        return safefit.fit_gpytorch_mll(mll, data_loader=loader, optimizer_kwargs={"step_limit": 2} if one_shot else {})
+
+    assert torch.equal(fitted(True).model(X).mean, fitted(False).model(X).mean)
+
+
+@pytest.mark.filterwarnings("ignore::safefit.FallbackWarning")
+def test_a_one_shot_iterator_loses_no_batch_to_an_upcast():
+    X, y = (each.float() for each in prices())
+    batches = zip(X.split(100), (1e-6 * y).split(100), strict=True)
+    mll = safefit.fit_gpytorch_mll(svgp(X), data_loader=batches, optimizer_kwargs={"step_limit": 3})
+    assert (safefit.report(mll).steps, mll.likelihood.noise.dtype) == (3, torch.float64)
+
+
+@pytest.mark.filterwarnings("ignore:.*jitter")
+@pytest.mark.parametrize("kernel", [kernels.LinearKernel, lambda: kernels.ScaleKernel(kernels.PolynomialKernel(2))])
+def test_a_dot_product_kernel_on_columns_that_float32_cannot_add_up(kernel):
+    Z = sample(200, 2).float()
+    X, y = Z * torch.tensor([3e3, 1.0]), noisy(Z.sum(-1))
+    assert fit(svgp(Z, kernel(), inducing=8), Z, y, 1).likelihood.noise.dtype == torch.float32
+    with pytest.warns(safefit.FallbackWarning, match="float64"), pytest.warns(UserWarning, match="may ignore them"):
+        mll = fit(svgp(X, kernel(), inducing=8), X, y)
+    assert mll.model(X.double()).lazy_covariance_matrix.diagonal().min() > 0
+    assert rmse(mll, X.double(), y) < 0.8 * y.std()
+
+
+def test_inputs_of_another_width_point_to_model():
+    X, y = prices(50)
+    with pytest.raises(ValueError, match="pass the whole module as model="):
+        fit(svgp(X[:, :1]), X, y)
 
 
 @pytest.mark.filterwarnings("ignore::safefit.FallbackWarning")
@@ -299,20 +361,21 @@ def test_an_error_leaves_the_model_as_it_was():
 
 
 def test_on_a_device_inside_a_budget(device):
-    X, y = prices(1500)
+    X, y = prices(800)
     fitted = fit(svgp(X.to(device), inducing=32), X, y, 2, memory_limit="1MiB")
     assert safefit.report(fitted).peak_bytes <= 2**20
     assert fitted.model.covar_module.base_kernel.lengthscale.min() > 100
 
 
-def test_a_fit_no_better_than_a_constant_says_so():
+def test_a_fit_no_better_than_a_constant_says_so(monkeypatch):
+    monkeypatch.setattr(guidance, "_FEWEST_STEPS_TO_JUDGE", 20)
     X, Y, _ = three_targets()
     Y[:, 1] = torch.randn(len(X))
     coin = svgp(X, likelihood=likelihoods.BernoulliLikelihood())
     for mll, y, steps, words in [
         (svgp(X), Y[:, 1], None, r"constant\."),
         (svgp(X, tasks=3), Y / Y.std(0), None, r"constant for output 1\."),
-        (coin, (Y[:, 1] > 0.5).double(), 100, "constant"),
+        (coin, (Y[:, 1] > 0.5).double(), 20, "constant"),
         (svgp(X, kernels.RBFKernel()), Y[:, 2], None, "constant.*ScaleKernel"),
     ]:
         with pytest.warns(UserWarning, match=words):
