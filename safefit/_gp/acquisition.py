@@ -8,10 +8,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import botorch
+import scipy
 import torch
 from botorch.acquisition import AcquisitionFunction, OneShotAcquisitionFunction, qKnowledgeGradient
+from botorch.generation.gen import gen_candidates_scipy
 from botorch.optim import optimize
 from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
+from packaging.version import Version
 from torch import Tensor
 from torch.nn import Module
 
@@ -25,6 +29,7 @@ from safefit._core.tracebacks import unpinning
 from safefit._gp.upstream.caches import collect_young, drop_caches, scratch_copy
 from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
 from safefit._torch.accelerator import pool_of, preserved_random_state
+from safefit._torch.chunking import in_chunks
 from safefit._torch.peaks import peak_of
 from safefit._torch.solves import SolveGuard, chunked_solves, is_far_from_the_limit
 
@@ -85,7 +90,15 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
     functions, device = list(sequence), given["bounds"].device
     pending = [(function, getattr(function, "X_pending", None)) for function in functions if given.get("sequential")]
 
-    with Run(pool_of(device), limit, tidy=lambda: drop_caches(functions), is_fit=False) as run:
+    # With any of these, BoTorch evaluates `batch_limit` points at once outside its search too.
+    others = ("gen_candidates", "post_processing_func", "inequality_constraints", "equality_constraints")
+    may_chunk = _restarts_are_one_problem() and not any(map(given.get, others))
+
+    def tidy() -> None:
+        drop_caches(functions)
+        collect_young(())  # The fantasies of the last calls, in milliseconds.
+
+    with Run(pool_of(device), limit, tidy=tidy, is_fit=False) as run:
         garbage = _FantasyCollector(functions, run)
         limits = _BatchLimits(given, dict(options), run, garbage)
 
@@ -93,6 +106,8 @@ def optimize_acqf(*args: Any, memory_limit: MemoryLimit = None, **kwargs: Any) -
             sized = dict(limits.sized_for(functions, tries_any=limit.given))
             if (inner := sized.pop("raw_inner_samples", _INNER_SAMPLES)) < _INNER_SAMPLES:
                 given["ic_generator"] = functools.partial(_knowledge_gradient_starts, inner)
+            if may_chunk and "batch_limit" in sized and sized["batch_limit"] < given["num_restarts"]:
+                given["gen_candidates"] = functools.partial(_search_in_chunks, sized.pop("batch_limit"))
             if sized:
                 given["options"] = {**sized, **options}
             with garbage.collected_between_calls(), chunked_solves(limits.may_solve_widely()):
@@ -120,6 +135,16 @@ optimize_acqf.__signature__ = _UPSTREAM.replace(  # type: ignore[attr-defined]
         key=lambda parameter: parameter.kind,
     )
 )
+
+
+def _restarts_are_one_problem() -> bool:
+    """Tell whether BoTorch's batched L-BFGS-B is off. A restart's path then depends on the rest of its batch."""
+    return Version(botorch.__version__).release < (0, 18) or Version(scipy.__version__).release >= (1, 18)
+
+
+def _search_in_chunks(size: int, starts: Tensor, function: AcquisitionFunction, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Search from all the starts together, as BoTorch would, and evaluate `size` of them at a time."""
+    return gen_candidates_scipy(starts, in_chunks(function, size), **kwargs)  # type: ignore[arg-type]
 
 
 def _knowledge_gradient_starts(inner_samples: int, *, options: dict[str, Any], **kwargs: Any) -> Tensor | None:

@@ -4,6 +4,7 @@ import inspect
 import botorch.optim
 import gpytorch
 import pytest
+import scipy
 import torch
 from botorch import acquisition
 from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
@@ -14,7 +15,6 @@ import safefit
 from safefit._gp.upstream.caches import instances_of
 from tests.support import zoo
 from tests.support.tools import allocated, python
-from tests.support.versions import has
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FUNCTIONS = {
@@ -59,9 +59,7 @@ def test_with_room_the_candidates_are_upstreams(name, sequential):
 def test_a_budget_lowers_the_limits_and_not_the_value(name, limit, options_used):
     value = optimised(safefit.optimize_acqf, name, memory_limit=limit)[1]
     assert options_used[0]["init_batch_limit"] < 64
-    # Older releases optimise the restarts of a batch as one problem, so the path depends on the batches.
-    same_batches = {} if has(botorch="0.18") else {"options": options_used[0]}
-    expected = optimised(botorch.optim.optimize_acqf, name, **same_batches)[1]
+    expected = optimised(botorch.optim.optimize_acqf, name)[1]
     assert value.item() == pytest.approx(expected.item(), rel=0.03)
 
 
@@ -198,3 +196,12 @@ def test_a_budget_that_is_passed_for_want_of_a_trial_warns(simulated):
     bounds = (100 * UNIT_SQUARE).to("simulated")
     with pytest.warns(UserWarning, match="could not be sized.*ArithmeticError"):
         safefit.optimize_acqf(function, bounds, 1, 1, 4, ic_generator=starts, memory_limit="100KiB")
+
+
+def test_restarts_that_are_one_problem_stay_one_under_a_budget(options_used, monkeypatch):
+    monkeypatch.setattr(scipy, "__version__", "1.18.0")  # BoTorch's batched L-BFGS-B is off from there on.
+    expected = optimised(botorch.optim.optimize_acqf, "nipv")
+    torch.testing.assert_close(
+        optimised(safefit.optimize_acqf, "nipv", memory_limit="1MiB"), expected, rtol=1e-4, atol=1e-6
+    )
+    assert "batch_limit" not in options_used[1]
