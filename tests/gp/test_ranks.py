@@ -245,11 +245,6 @@ def test_a_dead_rank_is_an_error(ranks):
     assert ("Another rank has died" in str(first), second) == (True, None)
 
 
-def test_something_else_than_a_group():
-    with pytest.raises(TypeError, match="torchrun"):
-        safefit.fit_gpytorch_mll(zoo.plain(X, Y)[1], process_group="world")
-
-
 def test_ranks_share_the_budget_of_one_card_and_not_of_two(ranks):
     def budget(rank, group, cards):
         from safefit._gp import training
@@ -272,3 +267,8 @@ def test_a_collectives_own_error_is_not_blamed_on_another_rank(ranks):
             list(steps(zoo.plain(X, Y)[1], 1, process_group=group))
 
     assert [str(error) for error in ranks.run(fit)] == ["an illegal memory access"] * 2
+
+
+def test_something_else_than_a_group():
+    with pytest.raises(TypeError, match="torchrun"):
+        safefit.fit_gpytorch_mll(zoo.plain(X, Y)[1], process_group="world")
