@@ -8,6 +8,7 @@ NAMES = (
     "small_fits",
     "exact",
     "matrix_free",
+    "launches",
     "exact_budgets",
     "variational",
     "raw_data",

@@ -56,7 +56,8 @@ class Planner:
 
     def plan(self) -> Plan:
         solver = self.solver
-        return Plan(solver.name, solver.details(), str(self._view.device), solver.bytes, self._budget, self.fallbacks())
+        device, expected = str(self._view.device), solver.expected_bytes()
+        return Plan(solver.name, solver.details(), device, expected, self._budget, self.fallbacks())
 
 
 def _remedy(obstacle: str) -> str:

@@ -20,7 +20,7 @@ from safefit._core.backoff import is_out_of_memory
 from safefit._gp.exact.loss import noise_and_residual
 from safefit._gp.kernels.prior import Prior, Route, forward, lazy_kernel
 from safefit._gp.kernels.sizing import Structure, Survey
-from safefit._gp.kernels.stationary import RBF, recognise
+from safefit._gp.kernels.stationary import recognise
 from safefit._gp.kernels.tiles import Tiling
 from safefit._gp.upstream.caches import scratch_copy
 from safefit._gp.upstream.models import likelihood_arguments
@@ -28,6 +28,7 @@ from safefit._gp.upstream.private import has_added_loss, is_interleaved
 from safefit._gp.upstream.settings import preconditioner_rank, upstream_iterates, user_chose_iterative
 from safefit._gp.upstream.view import ModelView
 from safefit._torch.accelerator import preserved_random_state
+from safefit._torch.precision import full_precision
 from safefit._torch.probing import growth_of
 
 _STEP = 8
@@ -110,7 +111,7 @@ def _try_out(mll: ExactMarginalLogLikelihood, found: dict[str, Any]) -> None:
 
     if lazy is not None and not lazy.params and (stationary := recognise(lazy.kernel)) is not None:
         route = Route.STATIONARY
-        found["is_rbf"] = stationary.smoothness == RBF
+        found["smoothness"] = stationary.smoothness
     else:
         route = Route.FORWARD if lazy is None else Route.KERNEL
         _require_same_in_tiles(model, inputs, whole, route)
@@ -144,6 +145,7 @@ def _evaluated(distribution: MultivariateNormal, structure: Structure) -> object
     return covariance.to_dense() if structure is Structure.NONE else covariance.evaluate_kernel()
 
 
+@full_precision()
 def _require_same_in_tiles(model: ExactGP, inputs: Sequence[Tensor], whole: MultivariateNormal, route: Route) -> None:
     evaluated_in_tiles = model.modules() if route is Route.FORWARD else lazy_kernel(whole).kernel.modules()
     if any(map(has_added_loss, evaluated_in_tiles)):

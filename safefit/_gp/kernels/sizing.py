@@ -9,6 +9,7 @@ import torch
 from safefit._core.memory.host import HOST_MARGIN
 from safefit._core.memory.sizes import GIB, MIB
 from safefit._gp.kernels.prior import Route
+from safefit._gp.kernels.stationary import RBF
 from safefit._gp.kernels.tiles import Tiling
 from safefit._gp.upstream.settings import GPYTORCH_CHOLESKY_SIZE
 from safefit._torch.probing import Growth
@@ -18,6 +19,7 @@ _RBF_TILE_COPIES, _MATERN_TILE_COPIES, _TILE_BACKWARD_COPIES, _FEATURE_COPIES = 
 # The host's allocator and BLAS keep buffers of their own, and freed tiles are not always reused.
 HOST_TILE_SLACK = 2
 _NARROWEST = 16
+_MOST_ENTRIES = 2**30  # cuBLAS counts in 32 bits.
 
 
 class Structure(enum.Enum):
@@ -38,6 +40,7 @@ class Survey:
         vectors: How many right-hand sides an iterative solve takes at once.
         route: Where tiles come from, or None if it has none. Then `obstacle` may say why.
         predicting: Whether the factors of the whole batch are to be kept, for predictions.
+        smoothness: Of the kernel, if it has tuned tiles.
         covariance: What evaluating the covariances of the whole batch allocates.
         bytes_per_point: What the model's forward pass allocates, besides.
     """
@@ -55,7 +58,7 @@ class Survey:
     route: Route | None = None
     predicting: bool = False
     event_dimensions: int = 1
-    is_rbf: bool = False
+    smoothness: float | None = None
     obstacle: str = ""
     structure: Structure = Structure.NONE
     covariance: Growth | None = None
@@ -96,20 +99,39 @@ def tilings(model: Survey) -> list[Tiling]:
     if model.on_host:
         widest, largest = (128 if model.size < 1500 else 256 if model.size < 10_000 else 512), 64 * MIB
     else:
-        widest, largest = min(4096, 2 ** round(math.log2(max(256, model.size / 8)))), 2 * GIB
+        widest, largest = min(4096, _widest_on_accelerator(model)), 2 * GIB
+    found = _halvings(model, widest)
+    return [tiling for tiling in found if tile_bytes(model, tiling) <= largest] or found[-1:]
+
+
+def larger_tilings(model: Survey) -> list[Tiling]:
+    """List the sizes above those of `tilings` that save an accelerator launches, the largest first."""
+    if model.on_host:
+        return []
+    usual, most = tilings(model)[0], _MOST_ENTRIES // (model.group * model.outputs**2)
+    found = _halvings(model, _widest_on_accelerator(model))
+    return [each for each in found if usual.height * usual.width < each.height * each.width <= most]
+
+
+def _widest_on_accelerator(model: Survey) -> int:
+    """Tiles on the diagonal are computed whole, so with fewer than 8 panels much of the work would be wasted."""
+    return 2 ** round(math.log2(max(256, model.size / 8)))
+
+
+def _halvings(model: Survey, widest: int) -> list[Tiling]:
     found = []
     while widest >= _NARROWEST:
         width = min(model.points, max(1, widest // model.outputs))
         found.append(Tiling(min(model.points, width if model.route is Route.FORWARD else 4 * width), width))
         widest //= 2
-    return [tiling for tiling in found if tile_bytes(model, tiling) <= largest] or found[-1:]
+    return found
 
 
 def tile_bytes(model: Survey, tiling: Tiling) -> int:
     """Estimate what computing and differentiating one tile takes."""
     tile = model.group * tiling.height * tiling.width * model.outputs**2 * model.itemsize
     if model.route is Route.STATIONARY or model.covariance is None:
-        work: float = (_RBF_TILE_COPIES if model.is_rbf else _MATERN_TILE_COPIES) * tile
+        work: float = (_RBF_TILE_COPIES if model.smoothness == RBF else _MATERN_TILE_COPIES) * tile
     elif model.route is Route.FORWARD or model.structure is not Structure.NONE:
         work = model.covariance.at(tiling.height + tiling.width) + 4 * _TILE_BACKWARD_COPIES * tile
     else:

@@ -1,5 +1,6 @@
 """Tuned tiles for the RBF and Matérn kernels, with gradients worked by hand."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -62,7 +63,6 @@ class StationaryTiles(Tiles):
         # |a|² + |b|² − 2ab is one fast product, but cancels where points are many lengthscales from their mean. The
         # cusp of Matérn ½ would show even its smallest rounding error.
         self._by_differences = smoothness == 0.5 or float(norms.max()) * torch.finfo(norms.dtype).eps > 1e-4
-        self._moments: Tensor | None = None
         self._variance_gradient = torch.zeros_like(self.variance)
 
     def block(self, rows: Points, columns: Points) -> Tensor:
@@ -75,23 +75,29 @@ class StationaryTiles(Tiles):
         slope.mul_(weights[0])
         if rows is columns:
             slope.diagonal().zero_()
-        if self._moments is None:
-            self._moments = torch.zeros_like(self._padded)
         self._moments[rows].addmm_(slope, self._padded[columns])
         self._moments[columns].addmm_(slope.mT, self._padded[rows])
 
+    def add_pull(self, pull: Tensor, variance_gradient: Tensor) -> None:
+        """Add a gradient that was computed without tiles. `pull` is Σⱼ (Wᵢⱼ + Wⱼᵢ) slopeᵢⱼ (zⱼ − zᵢ)."""
+        self._moments[:, :-2].add_(pull)
+        self._variance_gradient += variance_gradient
+
     def pending_gradients(self) -> list[tuple[Tensor, Tensor]]:
-        if self._moments is None:  # There were fewer tiles than ranks.
-            return []
         pull = torch.addcmul(self._moments[:, :-2], self._moments[:, -2:-1], self.z, value=-1)
         return list(zip(self._in_graph, (pull.mul_(2 * self.variance), self._variance_gradient), strict=True))
+
+    @functools.cached_property
+    def _moments(self) -> Tensor:
+        """The weighted slopes times `_padded`. A prediction never needs them."""
+        return torch.zeros_like(self._padded)
 
     def _squared_distances(self, rows: Points, columns: Points) -> Tensor:
         left, right = self._padded[rows], self._padded[columns]
         if self._by_differences:
-            squares = left.new_zeros(len(left), len(right))
+            squares, difference = left.new_zeros(len(left), len(right)), left.new_empty(len(left), len(right))
             for first, second in zip(left.mT[:-2], right.mT[:-2].contiguous(), strict=True):
-                difference = first[:, None] - second
+                torch.sub(first[:, None], second, out=difference)
                 squares.addcmul_(difference, difference)
             return squares
         squares = left @ torch.cat([-2 * right[:, :-2], right[:, -1:], right[:, -2:-1]], -1).mT

@@ -31,7 +31,10 @@ class Solution(NamedTuple):
 
 
 class Factorization(Protocol):
-    """One system, made ready for solves. It may be kept from call to call, so each is told the `run` to report to."""
+    """One system, made ready for solves. It may be kept from call to call, so each is told the `run` to report to.
+
+    Whatever multiplies matrices in it does so under `full_precision`.
+    """
 
     def solve(self, rhs: Tensor, run: Run) -> Tensor:
         """Compute A⁻¹ `rhs`."""
@@ -75,6 +78,10 @@ class Solver(Protocol):
         if self.tiling is None or self.model.route is None:
             return f"{self.model.size:,} rows"
         return f"{self.model.size:,} rows, {self.model.route.value} of {self.tiling.height:,} × {self.tiling.width:,}"
+
+    def expected_bytes(self) -> int:
+        """Estimate its peak for the plan. `bytes` also has room for what it might have to fall back on."""
+        return self.bytes
 
     def context(self) -> AbstractContextManager[object]:
         """Return the settings under which the model is evaluated."""

@@ -17,6 +17,7 @@ from safefit._gp.solvers.base import Factorization, Solution, Solver, System
 from safefit._gp.solvers.packed import LARGEST_SIZE, PackedTriangle
 from safefit._gp.solvers.triangle import Triangle
 from safefit._gp.upstream.settings import CHOLESKY_IS_AS_FAST
+from safefit._torch.precision import full_precision
 
 _NARROW = 128
 
@@ -45,6 +46,7 @@ class Cholesky(Solver):
 class CholeskyFactor(Factorization):
     """L with L Lᵀ = A. Jitter is added as GPyTorch adds it, with the same settings, warnings and errors."""
 
+    @full_precision()
     def __init__(self, system: System) -> None:
         tiles, noise, self._residual = system
         (count, size), width = noise.shape, tiles.tiling.width * tiles.outputs
@@ -68,15 +70,18 @@ class CholeskyFactor(Factorization):
             jitter.masked_fill_(failed.unsqueeze(-1), level)
         raise NotPSDError(f"Matrix not positive definite after repeatedly adding jitter up to {last_tried:.1e}.")
 
+    @full_precision()
     def solve(self, rhs: Tensor, run: Run) -> Tensor:
         return self._matrix.solve_upper_(self._whitened(rhs))
 
+    @full_precision()
     def inv_quad(self, rhs: Tensor, run: Run) -> Tensor:
         return self._whitened(rhs).square_().sum(1)
 
     def logdet(self, run: Run) -> Tensor:
         return 2 * self._matrix.diagonal().log().sum(-1)
 
+    @full_precision()
     def backward(self, scale: float, run: Run) -> Solution:
         matrix, whitened = self._matrix, self._whitened(self._residual.unsqueeze(-1))
         inv_quad = whitened.square().sum((1, 2))

@@ -8,7 +8,7 @@ import torch
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from safefit._gp.kernels.tiles import spans
+from safefit._gp.kernels.tiles import Tiling, spans
 from safefit._gp.solvers.base import System
 from safefit._torch.accelerator import widest_dtype
 
@@ -41,12 +41,13 @@ class Preconditioner:
         self._ranks, self._own = tiles.ranks, tiles.lines(own)
         self._basis = system.noise.new_empty(*system.noise[:, self._own].shape, whitening.size(-1))
         gram = torch.zeros_like(whitening)
-        chunk = max(1, tiles.tiling.height * tiles.tiling.width // max(len(landmarks), tiles.tiling.width))
+        chunk = chunk_points(tiles.tiling, len(landmarks))
         parts = self._basis.split(chunk * tiles.outputs, dim=1)
         for rows, part in zip(spans(own.start, own.stop, chunk), parts, strict=False):
-            part.copy_(tiles.block(rows, landmarks).to(precise) @ whitening / self._root_noise[:, tiles.lines(rows)])
-            stored = part.to(precise)
+            part.copy_(tiles.block(rows, landmarks).to(precise) @ whitening)
+            stored = part.div_(self._root_noise[:, tiles.lines(rows)]).to(precise)
             gram.baddbmm_(stored.mT, stored)
+            del stored
         tiles.ranks.all_reduce_(gram)
 
         values, vectors = _eigenpairs(gram, precise)
@@ -73,6 +74,11 @@ class Preconditioner:
         shrunk[:, self._own] = (weights.mul_(self._shrinkage) @ self._basis.mT).mT
         self._ranks.all_reduce_(shrunk)
         return shrunk.add_(vectors)
+
+
+def chunk_points(tiling: Tiling, landmarks: int) -> int:
+    """Find how many points to take at once. A chunk has two copies in float64, and a tile at least three in float32."""
+    return max(1, min(tiling.height, 3 * tiling.height * tiling.width // (4 * landmarks)))
 
 
 def _eigenpairs(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import safefit
-from safefit._gp.kernels.products import keops
 from safefit._gp.kernels.products.numba import NumbaProduct
 from safefit._gp.kernels.products.numba_kernels import fused_product
 from safefit._gp.kernels.products.tiled import TiledProduct
@@ -53,20 +52,6 @@ def test_the_fused_product_is_the_same_on_any_number_of_threads(monkeypatch):
     alone = fused_product(z, vectors, RBF)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert torch.equal(fused_product(z, vectors, RBF), alone)
-
-
-@pytest.mark.parametrize("smoothness", [RBF, 2.5])
-def test_the_keops_product_in_row_chunks(smoothness, monkeypatch):
-    monkeypatch.setattr(keops, "_ENTRIES", 300 * 70)
-    z, vectors = torch.rand(300, 3), torch.rand(300, 4)
-    product = keops.keops_product(z, vectors, smoothness)
-    torch.testing.assert_close(product, dense_product(z, vectors, smoothness).float())
-
-
-def test_keops_is_tried_before_it_is_trusted(monkeypatch):
-    assert keops.keops_failure.__wrapped__(torch.device("cpu")) is None
-    monkeypatch.setitem(__import__("sys").modules, "pykeops.torch", None)
-    assert "ModuleNotFoundError" in keops.keops_failure.__wrapped__(torch.device("cpu"))
 
 
 def assert_estimates(mll):
@@ -174,10 +159,12 @@ def test_kiss_gp_stays_inside_its_budget_where_gpytorch_would_precondition(simul
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 def test_a_whole_step_at_a_million_points():
+    pytest.importorskip("triton")  # Torch tiles would take minutes.
     X = torch.rand(1_000_000, 10, device="cuda")
     kernel = kernels.ScaleKernel(kernels.keops.RBFKernel())
     model, mll = zoo.plain(X, X.sum(1, keepdim=True).sin(), kernel=kernel)
     (step,) = safefit.train_steps(mll, torch.optim.Adam(mll.parameters(), lr=0.1), 1, memory_limit="8GiB")
+    assert "products by Triton" in safefit.report(mll).details, safefit.report(mll)
     assert 0.5 < step.loss < 1.5
     assert model.likelihood.raw_noise.item() < 0
-    assert safefit.report(mll).peak_bytes < 8 * 2**30
+    assert safefit.report(mll).peak_bytes < 4 * 2**30

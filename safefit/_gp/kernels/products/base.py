@@ -12,17 +12,18 @@ from safefit._gp.kernels.tiles import Tiles
 class KernelProduct(Protocol):
     """A way of multiplying a kernel matrix by a few vectors, without storing it.
 
-    Results cover this rank's share of the matrix, and add up over the ranks of `tiles`.
+    Results cover this rank's share of the matrix, and add up over the ranks of `tiles`. It may fail in any way
+    where its library is missing or broken, as `check` tries it first.
+
+    Attributes:
+        needs_tiles: Whether its product or its gradient computes tiles.
     """
 
     name: str
+    needs_tiles: bool = True
 
     def supports(self, model: Survey) -> bool:
         """Tell from the numbers alone whether it can serve this model."""
-
-    def failure(self, device: torch.device) -> str | None:
-        """Say why it does not work on this device, if it does not. The first call may compile."""
-        return None
 
     def setup_bytes(self) -> int:
         """Estimate what loading it would still take, once a process. It is chosen only with that much to spare."""

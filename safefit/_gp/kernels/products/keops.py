@@ -1,59 +1,59 @@
-"""The product of an RBF or Matérn correlation matrix with a few vectors, by KeOps."""
+"""The product with an RBF or Matérn matrix, and its gradient, by KeOps (Charlier et al. 2021)."""
 
-import functools
-import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from safefit._gp.kernels.prior import Route
-from safefit._gp.kernels.products.base import KernelProduct
-from safefit._gp.kernels.sizing import Survey
+from safefit._gp.kernels.products.fused import FusedProduct, launches
 from safefit._gp.kernels.stationary import RBF, StationaryTiles
-from safefit._gp.kernels.tiles import Tiles, spans
-from safefit._torch.distributed import SINGLE_RANK, Ranks
 
-# Matrix entries a call. Ctrl-C is heard only between calls, and a display's watchdog ends a kernel that runs long.
-_ENTRIES = 2**35
-
-
-class KeOpsProduct(KernelProduct):
-    name = "KeOps"
-
-    def supports(self, model: Survey) -> bool:
-        return model.route is Route.STATIONARY and model.device.type == "cuda"
-
-    def failure(self, device: torch.device) -> str | None:
-        return keops_failure(device)
-
-    def matmul(self, tiles: Tiles, vectors: Tensor) -> Tensor:
-        assert isinstance(tiles, StationaryTiles)
-        return keops_product(tiles.z, vectors[0], tiles.smoothness, tiles.ranks).mul_(tiles.variance).unsqueeze(0)
-
-
-def keops_product(z: Tensor, vectors: Tensor, smoothness: float, ranks: Ranks = SINGLE_RANK) -> Tensor:
+if TYPE_CHECKING:
     from pykeops.torch import LazyTensor
 
-    z, vectors = z.contiguous(), vectors.contiguous()
-    product, own = torch.zeros_like(vectors), ranks.shard_of(len(z))
-    for rows in spans(own.start, own.stop, max(2, _ENTRIES // len(z))):
-        squares = LazyTensor(z[rows], axis=0).sqdist(LazyTensor(z, axis=1))
-        if smoothness == RBF:
-            correlation = (-squares).exp()
-        else:
-            distance = squares.sqrt()
-            polynomial = {0.5: 1, 1.5: 1 + distance, 2.5: 1 + distance + squares / 3}[smoothness]
-            correlation = (-distance).exp() * polynomial
-        product[rows] = (correlation * LazyTensor(vectors, axis=1)).sum(dim=1)
-    return product
+
+class KeOpsProduct(FusedProduct):
+    name = "KeOps"
+
+    def row_sums(self, tiles: StationaryTiles, vectors: Tensor) -> Tensor:
+        lazy, vectors = _lazy_tensor(tiles.z.device), vectors.contiguous()
+        z, sums = tiles.z.contiguous(), torch.zeros_like(vectors)
+        for columns in launches(tiles, vectors.size(1)):
+            correlation, _ = _profile(lazy(z, axis=0).sqdist(lazy(z[columns], axis=1)), tiles.smoothness)
+            sums += (correlation * lazy(vectors[columns], axis=1)).sum(dim=1)
+        return sums
+
+    def gradient_sums(self, tiles: StationaryTiles, both: Tensor) -> Tensor:
+        lazy, z, swapped = _lazy_tensor(tiles.z.device), tiles.z.contiguous(), both.roll(both.size(1) // 2, 1)
+        ours, sums = lazy(both.contiguous(), axis=0), z.new_zeros(len(z), z.size(1) + 1)
+        for columns in launches(tiles, both.size(1)):
+            differences = lazy(z[columns], axis=1) - lazy(z, axis=0)
+            correlation, slope = _profile(differences.sqnorm2(), tiles.smoothness)
+            weights = ours | lazy(swapped[columns].contiguous(), axis=1)
+            sums += (weights * (slope * differences).concat(correlation)).sum(dim=1)
+        return sums
 
 
-@functools.cache
-def keops_failure(device: torch.device) -> str | None:
-    """Say why KeOps cannot compute on `device`, or None if it compiles and gives the right answer."""
-    try:
-        z = torch.tensor([[0.0], [1.0]], dtype=torch.float32, device=device)
-        product = keops_product(z, torch.ones_like(z), RBF)
-    except Exception as error:  # A missing package, compiler, header or driver: KeOps has no one type for them.
-        return f"{type(error).__name__}: {error}"
-    return None if abs(float(product[0]) - 1 - math.exp(-1)) < 1e-4 else "it gave a wrong result"
+def _lazy_tensor(device: torch.device) -> Callable[..., "LazyTensor"]:
+    import pykeops.config
+    from pykeops.torch import LazyTensor
+
+    # Its CPU code would be handed the device's pointers, and no `except` survives that.
+    if device.type != "cpu" and not (device.type == "cuda" and pykeops.config.gpu_available):
+        raise RuntimeError("it has no GPU back end, for which it needs the CUDA toolkit's headers and nvrtc")
+    return LazyTensor
+
+
+def _profile(squares: "LazyTensor", smoothness: float) -> tuple["LazyTensor", "LazyTensor"]:
+    """Write the correlation, and minus its derivative by the squared distance."""
+    if smoothness == RBF:
+        return (-squares).exp(), (-squares).exp()
+    squares = squares.clamp(0, 10**6)  # An overflow would give 0 × ∞.
+    distance = squares.sqrt()
+    decay = (-distance).exp()
+    if smoothness == 0.5:
+        return decay, decay * squares.rsqrt() / 2  # KeOps takes 1 / √0 as 0, so coincident points get no gradient.
+    if smoothness == 1.5:
+        return decay * (1 + distance), decay / 2
+    return decay * (1 + distance + squares / 3), decay * (1 + distance) / 6

@@ -15,6 +15,7 @@ import torch
 from numba.extending import overload
 from torch import Tensor
 
+from safefit._gp.kernels.products.packing import packed, unpacked
 from safefit._gp.kernels.stationary import LOWEST_EXPONENT
 from safefit._torch.distributed import SINGLE_RANK, Ranks
 
@@ -24,7 +25,8 @@ _TAYLOR = tuple(1 / math.factorial(order) for order in range(12, -1, -1))
 
 
 def fused_product(z: Tensor, vectors: Tensor, smoothness: float, ranks: Ranks = SINGLE_RANK) -> Tensor:
-    points, given = _packed(z, len(z.mT) + len(z.mT) % 2), _packed(vectors, len(vectors.mT))
+    points = packed(z, len(z.mT) + len(z.mT) % 2, _BLOCK).numpy()
+    given = packed(vectors, len(vectors.mT), _BLOCK).numpy()
     product = torch.zeros(given.shape, dtype=z.dtype, device="cpu").numpy()
     threads = min(torch.get_num_threads(), max(1, len(points) // 4))
     order = 0 if math.isinf(smoothness) else round(2 * smoothness)
@@ -38,17 +40,7 @@ def fused_product(z: Tensor, vectors: Tensor, smoothness: float, ranks: Ranks = 
             _round(*arguments, scratch, total, 0)
             for other in others:
                 other.result()
-    return torch.from_numpy(product).mT.reshape(-1, vectors.size(1))[: len(z)]
-
-
-def _packed(rows: Tensor, columns: int) -> np.ndarray:
-    """(blocks, columns, points of the block), filled up with zeros."""
-    whole, rest = divmod(len(rows), _BLOCK)
-    packed = rows.new_zeros(whole + bool(rest), columns, _BLOCK)
-    filled = packed[:, : rows.size(1)].mT
-    filled[:whole] = rows[: whole * _BLOCK].unflatten(0, (whole, _BLOCK))
-    filled[whole:, :rest] = rows[whole * _BLOCK :]
-    return packed.numpy()
+    return unpacked(torch.from_numpy(product), len(z))
 
 
 def _compiled(function: Callable[..., Any]) -> Any:

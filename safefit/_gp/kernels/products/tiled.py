@@ -21,4 +21,5 @@ class TiledProduct(KernelProduct):
             add_product(product[:, down], block, vectors[:, across])
             if rows is not columns:
                 add_product(product[:, across], block.mT, vectors[:, down])
+            del block  # Before the next is made.
         return product
