@@ -108,17 +108,18 @@ class _Size(NamedTuple):
     work: int
 
 
+# Triton's steps have four kinds of part, and need only the first four of these.
 _CALIBRATION = (
+    _Size(64, 1, 64, 2**40),
     _Size(64, 2, 64, 2**40),
-    _Size(64, 3, 64, 2**40),
-    _Size(64, 2, 32, 2**40),
-    _Size(64, 2, 32, 2**16),
+    _Size(64, 1, 16, 2**40),
+    _Size(130, 1, 64, 1),
     _Size(64, 3, 16, 2**40),
     _Size(96, 3, 32, 2**40),
     _Size(96, 2, 16, 2**40),
-    _Size(64, 1, 16, 2**40),
+    _Size(64, 2, 32, 2**40),
 )
-_VALIDATION = _Size(250, 6, 24, 2**19)
+_VALIDATION = _Size(260, 4, 40, 2**21)
 
 
 def at_a_million(product: str, iterations: int) -> tuple[Totals, tuple[Totals, Totals]]:
@@ -128,7 +129,8 @@ def at_a_million(product: str, iterations: int) -> tuple[Totals, tuple[Totals, T
     counts of a few tiny steps, and the plan says how many there are of each.
     """
     with _products_by(product):
-        parts, counts = zip(*(_counted(product, size) for size in _CALIBRATION), strict=True)
+        sizes = _CALIBRATION[:4] if product == "Triton" else _CALIBRATION
+        parts, counts = zip(*(_counted(product, size) for size in sizes), strict=True)
         costs = torch.linalg.lstsq(torch.tensor(parts).double(), torch.tensor(counts).double(), driver="gelsd").solution
 
         def predicted(parts: list[int]) -> Totals:
@@ -232,7 +234,7 @@ def triton_on_the_simulated_device() -> Iterator[None]:
 
     with (
         mock.patch.object(triton.TritonProduct, "supports", lambda self, model: model.smoothness is not None),
-        mock.patch.dict(triton.SHAPES, {torch.float32: (256, 32), torch.float64: (256, 32)}),  # To interpret quickly.
+        mock.patch.dict(triton.SHAPES, {torch.float32: (256, 128), torch.float64: (256, 128)}),  # To interpret quickly.
         mock.patch.multiple(
             triton_kernels, **{k: Counted(getattr(triton_kernels, k)) for k in ("product", "gradient")}
         ),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-_HAS_BACKEND_SETTINGS = hasattr(torch.backends, "fp32_precision")
+_BACKENDS = (torch.backends.cuda, torch.backends.mkldnn) if hasattr(torch.backends, "fp32_precision") else ()
 # The setting belongs to the process, so the first thread to come in changes it and the last to leave puts it back.
 _lock, _undo, _users = threading.Lock(), contextlib.ExitStack(), 0
 
@@ -34,8 +34,7 @@ def full_precision() -> Iterator[None]:
 def _switch_off() -> None:
     # From torch 2.9 each backend has a setting besides the old one for all, and reading the old one raises if they
     # disagree. So the backends are set first, and put back last, as setting the old one overwrites theirs.
-    backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul] if _HAS_BACKEND_SETTINGS else []
-    for backend in backends:
+    for backend in (each.matmul for each in _BACKENDS):
         # Reading gives the value in force, which may be inherited. One that was inherited must go on being so.
         in_force, backend.fp32_precision = backend.fp32_precision, "none"
         _undo.callback(setattr, backend, "fp32_precision", "none" if backend.fp32_precision == in_force else in_force)

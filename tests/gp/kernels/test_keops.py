@@ -18,6 +18,10 @@ def test_the_product_and_gradient_in_launches_and_shards(monkeypatch):
         dense.assert_right(KeOpsProduct(), dense.problem(41, 2, count, torch.float32, 3000.0), 0.5, ranks=2)
 
 
+def test_no_constant_is_rounded_to_float32():
+    dense.assert_right(KeOpsProduct(), dense.problem(41, 2, 1, torch.float64), 2.5, with_gradient=False)
+
+
 @pytest.mark.parametrize("smoothness", [RBF, 1.5, 2.5])
 def test_the_other_formulas_on_plain_tensors(smoothness):
     distances = torch.linspace(0.01, 5, 50, dtype=torch.float64, requires_grad=True)

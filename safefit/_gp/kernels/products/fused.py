@@ -30,8 +30,9 @@ class FusedProduct(KernelProduct):
         return model.route is Route.STATIONARY and model.device.type == "cuda"
 
     def workspace_bytes(self, model: Survey) -> int:
-        copies = 3 * (model.features + 1) + 4 * _width_for(min(model.vectors, WIDTHS[-1]))
-        return 2 * model.block_bytes + copies * model.size * model.itemsize
+        # The gradient takes more vectors than this, but comes when the solver's own are gone.
+        copies = 2 * (model.features + 1) + 3 * _width_for(min(model.vectors, WIDTHS[-1]))
+        return model.block_bytes + copies * model.size * model.itemsize
 
     def matmul(self, tiles: Tiles, vectors: Tensor) -> Tensor:
         assert isinstance(tiles, StationaryTiles)

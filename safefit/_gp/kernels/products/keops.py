@@ -56,4 +56,5 @@ def _profile(squares: "LazyTensor", smoothness: float) -> tuple["LazyTensor", "L
         return decay, decay * squares.rsqrt() / 2  # KeOps takes 1 / √0 as 0, so coincident points get no gradient.
     if smoothness == 1.5:
         return decay * (1 + distance), decay / 2
-    return decay * (1 + distance + squares / 3), decay * (1 + distance) / 6
+    third = 1 / 3  # KeOps would round a division by 3 to float32.
+    return decay * (1 + distance + squares * third), decay * (1 + distance) * third / 2

@@ -15,4 +15,4 @@ def packed(rows: Tensor, columns: int, block: int) -> Tensor:
 
 def unpacked(blocks: Tensor, rows: int) -> Tensor:
     """Undo `packed`."""
-    return blocks.mT.flatten(0, 1)[:rows]
+    return blocks.mT.contiguous().flatten(0, 1)[:rows]
