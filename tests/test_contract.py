@@ -35,7 +35,7 @@ FIELDS = {
     Prediction: "mean variance",
     Plan: "strategy details device estimated_bytes limit_bytes fallbacks",
     Report: "strategy device status stop_reason steps loss seconds peak_bytes kept_bytes limit_bytes fallbacks holders "
-    "resumed_at fallback_seconds",
+    "resumed_at fallback_seconds details",
 }
 
 

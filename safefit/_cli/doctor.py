@@ -1,5 +1,6 @@
 """`python -m safefit doctor`: what this environment has, and what will go wrong in it."""
 
+import functools
 import os
 import platform
 import shutil
@@ -17,7 +18,18 @@ from safefit._core.memory.sizes import format_bytes, parse_limit
 from safefit._core.reporting.display import Rows, in_columns
 from safefit._isolation.call import isolated
 
-_PACKAGES = ("torch", "gpytorch", "linear_operator", "botorch", "xgboost", "scikit-learn", "numba", "pykeops", "dask")
+_PACKAGES = (
+    "torch",
+    "gpytorch",
+    "linear_operator",
+    "botorch",
+    "xgboost",
+    "scikit-learn",
+    "numba",
+    "triton",
+    "pykeops",
+    "dask",
+)
 _PROBE_SECONDS = 180
 
 
@@ -48,11 +60,12 @@ FAULTS = (
 def diagnosis() -> str:
     versions = installed_versions()
     own = [("safefit", safefit.__version__), ("Python", f"{platform.python_version()} on {platform.platform()}")]
+    devices = _probed(_devices, "torch")
     sections = {
         "Versions": own + [(name, version or "not installed") for name, version in versions.items()],
-        "Devices": [("cpu", f"{os.cpu_count()} logical cores"), *_probed(_devices, "torch")],
+        "Devices": [("cpu", f"{os.cpu_count()} logical cores"), *devices],
         "Memory": _memory(),
-        "KeOps": _keops(),
+        "Kernel products": _products([name for name, _ in devices]),
         "Known upstream faults in these versions": faults_in(versions),
     }
     return "\n\n".join(in_columns(title, rows) for title, rows in sections.items())
@@ -84,12 +97,24 @@ def _memory() -> Rows:
     return [("limit", in_force), *(("free", f"{format_bytes(size)} under {name}") for name, size in headrooms.items())]
 
 
-def _keops() -> Rows:
-    if find_spec("pykeops") is None:
-        return [("keops", "not installed; it is optional: pip install 'safefit[keops]'")]
-    if not shutil.which((os.environ.get("CXX") or "g++").split()[0]):
-        return [("keops", "does not compile: no C++ compiler was found. Install g++, or set CXX")]
-    return _probed(_try_keops, "keops")
+def _products(devices: list[str]) -> Rows:
+    """Put each kernel product through the trial that a fit would, in a child of its own."""
+    cards = [name for name in devices if name.startswith("cuda")]
+    rows = []
+    for name, package, places, remedy in (
+        ("Triton", "triton", cards, "it comes with CUDA builds of torch on Linux"),
+        ("KeOps", "pykeops", cards or ["cpu"], "it is optional: pip install 'safefit[keops]'"),
+        ("Numba", "numba", ["cpu"], "pip install numba"),
+    ):
+        if find_spec(package) is None:
+            rows.append((name, f"not installed; {remedy}"))
+        elif not places:
+            rows.append((name, "not used, as there is no CUDA device"))
+        elif name == "KeOps" and not shutil.which((os.environ.get("CXX") or "g++").split()[0]):
+            rows.append((name, "does not work: no C++ compiler was found. Install g++, or set CXX"))
+        else:
+            rows += _probed(functools.partial(_try_product, name, places), name)
+    return rows
 
 
 def _probed(probe: Callable[[], Rows], label: str) -> Rows:
@@ -111,15 +136,16 @@ def _devices() -> Rows:
     return described_accelerators()
 
 
-def _try_keops() -> Rows:
+def _try_product(name: str, devices: list[str]) -> Rows:
     import torch
 
-    from safefit._gp.kernels.products.keops import keops_failure
-    from safefit._torch.accelerator import described_accelerators
+    from safefit._gp.kernels.products.check import Trial, failure
+    from safefit._gp.kernels.products.select import PRODUCTS
 
-    names = ["cpu", *(name for name, _ in described_accelerators() if name == "cuda:0")]
-    failures = {name: keops_failure(torch.device(name)) for name in names}
-    return [(name, f"does not compile: {why}" if why else "compiles") for name, why in failures.items()]
+    product = next(each for each in PRODUCTS if each.name == name)
+    # On the CPU no fit uses a compiled gradient, and KeOps would take as long again to make one.
+    reasons = {each: failure(product, Trial(torch.device(each), with_gradient=each != "cpu")) for each in devices}
+    return [(name, f"does not work on {each}: {why}" if why else f"works on {each}") for each, why in reasons.items()]
 
 
 def _version_of(name: str) -> str | None:

@@ -131,6 +131,7 @@ class Run:
             fallbacks=tuple(self.fallbacks),
             resumed_at=self.resumed_at,
             fallback_seconds=tuple(self._fallback_seconds),
+            details=self.details,
             _loss_trace=self._losses.packed(),
             _memory_trace=self._meter.trace.packed(),
         )

@@ -1,7 +1,7 @@
 """What a fit did, and where that is kept."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from safefit._core.memory.sizes import format_bytes
@@ -32,6 +32,7 @@ class Report(Tabular):
         holders: For a scope, what keeps the autograd graphs that were made inside it alive.
         resumed_at: The step at which it went on from a checkpoint. `steps` includes those before.
         fallback_seconds: When each of `fallbacks` came.
+        details: The sizes and the kernel product of the plan that ran last, in words.
 
     Example:
         with open("fit.json", "w") as file:
@@ -52,6 +53,7 @@ class Report(Tabular):
     holders: tuple[str, ...] = ()
     resumed_at: int | None = None
     fallback_seconds: tuple[float, ...] = ()
+    details: str = ""
     _loss_trace: bytes = b""
     _memory_trace: bytes = b""
 
@@ -65,7 +67,7 @@ class Report(Tabular):
 
         `loss_history` and `memory_history` hold up to 256 pairs [seconds, value].
         """
-        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        public = {field.name: getattr(self, field.name) for field in fields(self) if not field.name.startswith("_")}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in public.items()} | {
             "loss": self.loss if self.loss is None or math.isfinite(self.loss) else None,
             "released_bytes": self.released_bytes,
@@ -82,7 +84,10 @@ class Report(Tabular):
 
     def _rows(self) -> Rows:
         allowed = "" if self.limit_bytes is None else f" of {format_bytes(self.limit_bytes)} allowed"
-        rows = [("strategy", self.strategy), ("stopped", f"{self.stop_reason} ({self.status})")]
+        rows = [("strategy", self.strategy)]
+        if self.details:
+            rows.append(("details", self.details))
+        rows.append(("stopped", f"{self.stop_reason} ({self.status})"))
         if self.steps:
             rows.append(
                 ("steps", f"{self.steps:,}" + ("" if self.resumed_at is None else f", resumed at {self.resumed_at:,}"))

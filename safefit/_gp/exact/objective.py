@@ -43,10 +43,13 @@ class ExactObjective(UpstreamObjective):
         solver, route, model = self._planner.solver, self._planner.solver.model.route, self.mll.model
         for fallback in self._planner.fallbacks():
             self.run.fall_back(fallback)
+        self.run.details = solver.details()
         with solver.context():
             if solver.tiling is None or route is None:
                 return super().backward(weight, kwargs)
             whole = None if route is Route.FORWARD else model(*model.train_inputs)
             ranks = self.ranks if solver.is_distributed else SINGLE_RANK
             prior = Prior(model, model.train_inputs, route, solver.tiling, whole, ranks)
-            return backward_loss(self.mll, prior, solver, self.run, weight, kwargs)
+            loss = backward_loss(self.mll, prior, solver, self.run, weight, kwargs)
+        self.run.details = solver.details()  # The ranks may have agreed on another product.
+        return loss

@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 import sys
 
 import gpytorch
@@ -151,3 +153,12 @@ def test_the_report_names_the_product(device):
     exact.by_safefit(mll)
     assert "products by" in safefit.report(mll).details
     assert safefit.report(mll).details == safefit.plan(mll).details
+    assert "products by" in str(safefit.report(mll))
+
+
+def test_a_report_from_before_details_opens():
+    _, mll = two_steps()
+    pickled = copy.copy(safefit.report(mll))
+    del vars(mll)["_safefit_report"]["details"], vars(pickled)["details"]
+    for old in (safefit.report(mll), pickle.loads(pickle.dumps(pickled))):
+        assert (old.details, old.to_dict()["details"], "details" in str(old)) == ("", "", False)

@@ -125,7 +125,7 @@ def test_it_compiles_into_registers(kernel, capability, dtype, smoothness, featu
     tool = pathlib.Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/cuobjdump"
     usage = subprocess.run([tool, "-res-usage", tmp_path / "kernel.cubin"], capture_output=True, text=True, check=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage.stdout).groups())
-    assert made.metadata.shared == 0
+    assert made.metadata.shared <= 2048 * (kernel == "gradient")  # Triton 3.9 passes one sum a row through it.
     assert stack <= 32  # The assembler may spill a few words, if that lets another program run.
     if (smoothness, features) == (RBF, 10):  # The million-point case has four programs to a multiprocessor.
         assert (stack, registers <= 128) == (0, True)
