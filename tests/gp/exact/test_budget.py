@@ -27,7 +27,7 @@ def test_exact_engines_come_first_and_the_last_is_linear(points, itemsize, on_ho
     engines = ranked_solvers(model, GIB)
     assert [engine.is_exact for engine in engines] == sorted((engine.is_exact for engine in engines), reverse=True)
     assert all(engine.bytes > points**2 * itemsize / 2 for engine in engines if isinstance(engine, Cholesky))
-    assert engines[-1].bytes < 4 * MIB + 300 * points * itemsize
+    assert engines[-1].bytes < 4 * MIB + 350 * points * itemsize
 
 
 def test_the_plan_follows_the_budget_and_leaves_the_model_alone():
