@@ -78,8 +78,8 @@ def test_a_product_that_fails_its_trial_is_passed_over_and_reported(faults, reas
 
 def test_running_out_of_memory_in_a_trial_is_not_held_against_a_product():
     product = Faulty(errors=[torch.OutOfMemoryError("CUDA out of memory.")])
-    assert "out of memory" in failure(product, Trial(CPU, points=16))
-    assert failure(product, Trial(CPU, points=16)) is None
+    assert "out of memory" in product.failure(CPU)
+    assert product.failure(CPU) is None
 
 
 def test_a_numba_that_cannot_be_imported_is_passed_over(monkeypatch):
@@ -131,7 +131,7 @@ def at_a_million(budget):
 
 
 def test_tiles_and_chunks_grow_with_the_budget_and_cost_no_rank():
-    solvers = [at_a_million(size * GIB) for size in (5, 12, 40, 400)]
+    solvers = [at_a_million(size * GIB) for size in (4, 12, 40, 400)]
     assert [solver.tiling.width for solver in solvers] == [4096, 8192, 16384, 16384]
     assert {solver.rank for solver in solvers} == {512}
     chunks = [chunk_points(at_a_million(size * GIB).tiling, 512) for size in (2, 5, 40)]

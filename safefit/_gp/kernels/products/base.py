@@ -25,6 +25,12 @@ class KernelProduct(Protocol):
     def supports(self, model: Survey) -> bool:
         """Tell from the numbers alone whether it can serve this model."""
 
+    def failure(self, device: torch.device) -> str | None:
+        """Say why it does not work on this device, if it does not, for a typical model. The first call may compile."""
+        from safefit._gp.kernels.products.check import Trial, failure  # Its reference is a subclass of this one.
+
+        return failure(self, Trial(device))
+
     def setup_bytes(self) -> int:
         """Estimate what loading it would still take, once a process. It is chosen only with that much to spare."""
         return 0
