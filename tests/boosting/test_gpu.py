@@ -187,6 +187,7 @@ def test_the_report_has_the_memory_of_the_card(card):
     assert_same_trees(model, xgboost.XGBRegressor(**SMALL).fit(X, y))
 
 
+@needs(xgboost="3.0")
 def test_the_host_has_to_hold_its_side(card, monkeypatch):
     inputs = np.broadcast_to(table(1000, 20)[0].astype(np.float16)[:, None], (1000, 500, 20)).reshape(-1, 20)
     model = safefit.XGBRegressor(device="cuda", n_estimators=10)
