@@ -64,7 +64,7 @@ class Card:
             {pid for each in _with_instances(_gpus()) for pid in _processes(each)},
         )
         held = [here.get(pid, 0) for pid in _worker_pids() if pid in here or pid not in elsewhere]
-        threads = dask.state.nthreads if (dask := siblings._dask_worker()) else siblings._pool_threads()
+        threads = dask.state.nthreads if (dask := siblings.dask_worker()) else siblings.pool_threads()
         return min(free, (free + sum(held)) // (len(held) + 1)) // threads
 
 
@@ -93,7 +93,9 @@ def find_card(device: object) -> tuple[Card | None, str | None]:
 def _worker_pids() -> list[int]:
     """List the other processes of the pool that this one works in."""
     is_worker = multiprocessing.current_process().name != "MainProcess"
-    return [process.pid for process in siblings._siblings(os.getpid(), int(time.monotonic()))] if is_worker else []
+    return (
+        [process.pid for process in siblings.processes_of_pool(os.getpid(), int(time.monotonic()))] if is_worker else []
+    )
 
 
 def _visible_devices() -> list[Handle]:

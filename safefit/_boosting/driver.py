@@ -74,7 +74,8 @@ class Driver:
         estimator, on_gpu = self._estimator, names_accelerator(device_parameter(self._estimator))
         self._run.used_other_accelerator = on_gpu
         with self._run as run, fresh_callbacks(estimator.callbacks):
-            if is_forest(estimator) and (estimator.callbacks, estimator.early_stopping_rounds) != (None, None):
+            has_callbacks = (estimator.callbacks, estimator.early_stopping_rounds) != (None, None)
+            if has_callbacks and is_forest(estimator) and not is_dask(self._arguments["X"]):  # As XGBoost's `fit`.
                 raise NotImplementedError(
                     "A random forest grows in one round, so `early_stopping_rounds` and `callbacks` are not "
                     "implemented for it. Leave them out."

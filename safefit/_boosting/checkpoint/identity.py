@@ -33,6 +33,7 @@ _FREE = {
     "to_cpu",
     "max_cached_hist_node",
     "kwargs",
+    "enable_categorical",  # It only admits data, which has its own checksums, and XGBoost 3.5 changed its default.
 }
 # Two only watch, and what any EarlyStopping would have done follows from the saved scores.
 _NOT_SHAPING = EvaluationMonitor, TrainingCheckPoint, EarlyStopping

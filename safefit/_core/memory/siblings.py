@@ -23,8 +23,8 @@ def fair_share(free: int, threads_share: bool = True) -> int:
     others, own = _other_workers(), HOST.used()
     count = len(others) + 1
     share = max(free // count, min(free, (free + own + sum(others)) // count - own))
-    if (worker := _dask_worker()) is None:
-        return share // _pool_threads()
+    if (worker := dask_worker()) is None:
+        return share // pool_threads()
     limit = worker.memory_manager.memory_limit
     return int(max(0, min(share, limit - own) if limit else share) // (worker.state.nthreads if threads_share else 1))
 
@@ -34,14 +34,14 @@ def _other_workers() -> list[int]:
     if multiprocessing.current_process().name == "MainProcess":
         return []
     sizes = []
-    for process in _siblings(os.getpid(), int(time.monotonic())):
+    for process in processes_of_pool(os.getpid(), int(time.monotonic())):
         with contextlib.suppress(psutil.Error):
             sizes.append(process.memory_info().rss)
     return sizes
 
 
 @functools.lru_cache(maxsize=1)  # Listing the processes takes milliseconds, which a small fit would notice.
-def _siblings(pid: int, second: int) -> list[psutil.Process]:
+def processes_of_pool(pid: int, second: int) -> list[psutil.Process]:
     found, this = [], psutil.Process(pid)
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(this.ppid()).children():
@@ -52,7 +52,7 @@ def _siblings(pid: int, second: int) -> list[psutil.Process]:
     return found
 
 
-def _pool_threads() -> int:
+def pool_threads() -> int:
     def pool_of(thread: threading.Thread) -> str | None:
         if type(thread).__name__ == "DummyProcess":  # joblib's threading backend.
             return "multiprocessing"
@@ -62,7 +62,7 @@ def _pool_threads() -> int:
     return 1 if pool is None else sum(pool_of(thread) == pool for thread in threading.enumerate())
 
 
-def _dask_worker() -> Any:
+def dask_worker() -> Any:
     try:
         return sys.modules["distributed"].get_worker()
     except (KeyError, ValueError):

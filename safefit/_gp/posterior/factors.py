@@ -19,6 +19,7 @@ from safefit._gp.solvers.base import Factorization
 from safefit._gp.upstream.models import mll_for
 from safefit._gp.upstream.strategy import predicting_by
 from safefit._gp.upstream.view import ModelView
+from safefit._torch.precision import full_precision
 
 _SOLVE_COPIES = 3
 
@@ -53,6 +54,7 @@ class Factors:
         with self._planner.solver.context(), contextlib.nullcontext() if self._planner.solver.tiling is None else own:
             yield
 
+    @full_precision()
     def _marginals(
         self, run: Run, test_mean: Tensor, test_test: LinearOperator, test_train: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
