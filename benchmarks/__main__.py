@@ -11,6 +11,7 @@ NAMES = (
     "launches",
     "exact_budgets",
     "variational",
+    "closed_form",
     "raw_data",
     "prediction",
     "loops",
