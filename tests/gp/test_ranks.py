@@ -233,18 +233,6 @@ def test_a_failure_reaches_the_other_rank(job, message, ranks):
         raise first
 
 
-def test_a_dead_rank_is_an_error(ranks):
-    """This must be the last test that uses the ranks."""
-
-    def train(rank, group):
-        for _ in steps(zoo.plain(X, Y)[1], 5, process_group=group):
-            if rank:
-                os._exit(1)
-
-    first, second = ranks.run(train)
-    assert ("Another rank has died" in str(first), second) == (True, None)
-
-
 def test_ranks_share_the_budget_of_one_card_and_not_of_two(ranks):
     def budget(rank, group, cards):
         from safefit._gp import training
@@ -267,6 +255,18 @@ def test_a_collectives_own_error_is_not_blamed_on_another_rank(ranks):
             list(steps(zoo.plain(X, Y)[1], 1, process_group=group))
 
     assert [str(error) for error in ranks.run(fit)] == ["an illegal memory access"] * 2
+
+
+def test_a_dead_rank_is_an_error(ranks):
+    """This must be the last test that uses the ranks."""
+
+    def train(rank, group):
+        for _ in steps(zoo.plain(X, Y)[1], 5, process_group=group):
+            if rank:
+                os._exit(1)
+
+    first, second = ranks.run(train)
+    assert ("Another rank has died" in str(first), second) == (True, None)
 
 
 def test_something_else_than_a_group():
