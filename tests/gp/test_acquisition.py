@@ -73,7 +73,9 @@ def test_the_users_limits_are_kept(options_used):
 
 
 @pytest.mark.parametrize("name", ["nei", "nipv"])
-def test_on_a_device_it_stays_in_budget_backs_off_and_releases(name, simulated):
+def test_on_a_device_it_stays_in_budget_backs_off_and_releases(name, simulated, monkeypatch):
+    # Old fantasies wait for a collection, which pays at this size only because the model is so small.
+    monkeypatch.setattr("safefit._core.memory.reclaim._WORTH_COLLECTING", 100_000)
     function = FUNCTIONS[name](*(tensor.to("simulated") for tensor in zoo.data(40, outputs=2)))
     bounds = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64).to("simulated")
 
