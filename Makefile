@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test lint bench notebooks test-integrations test-oldest test-newest test-in-conda gpu-check
+.PHONY: demo test test-slow lint bench notebooks test-integrations test-oldest test-newest test-in-conda gpu-check
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m safefit demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

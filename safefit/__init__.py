@@ -18,16 +18,27 @@ if _TYPE_CHECKING:
     from safefit._core.reporting.plan import Plan
     from safefit._core.reporting.report import Report, report
     from safefit._core.reporting.results import Prediction, Step
-    from safefit._gp.acquisition import optimize_acqf
+    from safefit._gp.acquisition import (
+        optimize_acqf,
+        optimize_acqf_discrete,
+        optimize_acqf_list,
+        optimize_acqf_mixed,
+        optimize_acqf_mixed_alternating,
+    )
     from safefit._gp.fit import fit_gpytorch_mll
+    from safefit._gp.sampling.sample import sample
+    from safefit._gp.sampling.thompson import ConstrainedMaxPosteriorSampling, MaxPosteriorSampling
     from safefit._gp.train_steps import train_steps
+    from safefit._install.api import install, uninstall
     from safefit._isolation.call import isolated
     from safefit._torch.minimize import torch_minimize
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ConstrainedMaxPosteriorSampling",
     "FallbackWarning",
+    "MaxPosteriorSampling",
     "MemoryBudgetError",
     "Plan",
     "Prediction",
@@ -39,20 +50,29 @@ __all__ = [
     "XGBRanker",
     "XGBRegressor",
     "fit_gpytorch_mll",
+    "install",
     "isolated",
     "optimize_acqf",
+    "optimize_acqf_discrete",
+    "optimize_acqf_list",
+    "optimize_acqf_mixed",
+    "optimize_acqf_mixed_alternating",
     "plan",
     "predict",
     "release",
     "report",
+    "sample",
     "scope",
     "to_cpu",
     "torch_minimize",
     "train_steps",
+    "uninstall",
 ]
 
 _HOMES = {
+    "ConstrainedMaxPosteriorSampling": "_gp.sampling.thompson",
     "FallbackWarning": "_core.errors",
+    "MaxPosteriorSampling": "_gp.sampling.thompson",
     "MemoryBudgetError": "_core.errors",
     "Plan": "_core.reporting.plan",
     "Prediction": "_core.reporting.results",
@@ -64,16 +84,23 @@ _HOMES = {
     "XGBRanker": "_boosting.estimators",
     "XGBRegressor": "_boosting.estimators",
     "fit_gpytorch_mll": "_gp.fit",
+    "install": "_install.api",
     "isolated": "_isolation.call",
     "optimize_acqf": "_gp.acquisition",
+    "optimize_acqf_discrete": "_gp.acquisition",
+    "optimize_acqf_list": "_gp.acquisition",
+    "optimize_acqf_mixed": "_gp.acquisition",
+    "optimize_acqf_mixed_alternating": "_gp.acquisition",
     "plan": "_api.plan",
     "predict": "_api.predict",
     "release": "_api.models",
     "report": "_core.reporting.report",
+    "sample": "_gp.sampling.sample",
     "scope": "_api.scope",
     "to_cpu": "_api.models",
     "torch_minimize": "_torch.minimize",
     "train_steps": "_gp.train_steps",
+    "uninstall": "_install.api",
 }
 
 if not _TYPE_CHECKING:  # A module-level __getattr__ would hide users' typos from their type checker.
@@ -89,3 +116,13 @@ if not _TYPE_CHECKING:  # A module-level __getattr__ would hide users' typos fro
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def load_ipython_extension(ipython: object) -> None:
+    """Serve upstream's names through safefit from now on: `%load_ext safefit`."""
+    _import_module(__name__).install()
+
+
+def unload_ipython_extension(ipython: object) -> None:
+    """Restore upstream's names: `%unload_ext safefit`."""
+    _import_module(__name__).uninstall()
