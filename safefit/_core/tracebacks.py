@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import ParamSpec, TypeVar
 
+from safefit._core.serving import serving
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -17,13 +19,17 @@ _WEIGHTLESS = (type, str, int, float, type(None), FunctionType, BuiltinFunctionT
 
 
 def unpinning(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorate an entry point, so that its exceptions hold neither its working memory nor its arguments."""
+    """Decorate an entry point, so that its exceptions hold neither its working memory nor its arguments.
+
+    It also marks the call as safefit's, so that the names that `install` has taken lead to upstream inside it.
+    """
 
     @functools.wraps(function)
     def entry_point(*args: P.args, **kwargs: P.kwargs) -> R:
         already_handling = sys.exception()
         try:
-            return function(*args, **kwargs)
+            with serving():
+                return function(*args, **kwargs)
         except BaseException as error:
             del args, kwargs
             unpin(error, already_handling)

@@ -8,6 +8,7 @@ from safefit._core.memory.sizes import format_bytes
 from safefit._core.memory.trace import unpacked
 from safefit._core.reporting.display import Rows, Tabular
 from safefit._core.reporting.plotting import plot_report
+from safefit._core.serving import CURRENT
 
 # Stored on the model as a dict of plain values, so that a pickled GP opens without safefit.
 _ATTRIBUTE = "_safefit_report"
@@ -109,7 +110,9 @@ Report.__module__ = "safefit"
 
 
 def attach(made: Report, *models: object) -> None:
-    """Leave a report on the models, for `report` to find."""
+    """Leave a report on the models, for `report` to find, and with the call in progress."""
+    if call := CURRENT.get():
+        call.report = made
     for model in models:
         vars(model)[_ATTRIBUTE] = dict(vars(made))
 
