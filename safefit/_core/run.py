@@ -8,7 +8,7 @@ from typing import Self
 from safefit._core.errors import FallbackWarning, MemoryBudgetError, warn
 from safefit._core.memory.host import HOST
 from safefit._core.memory.meter import Meter
-from safefit._core.memory.pool import Pool
+from safefit._core.memory.pool import Pool, budget_in
 from safefit._core.memory.reclaim import reclaim_everything, reclaim_if_it_pays
 from safefit._core.memory.sizes import Limit
 from safefit._core.memory.trace import Trace
@@ -47,7 +47,7 @@ class Run:
     ) -> None:
         self._steady, self._is_fit = steady, is_fit
         self.pool = pool
-        self.budget = limit.resolve(pool.free()) if isinstance(limit, Limit) else limit
+        self.budget = budget_in(pool, limit) if isinstance(limit, Limit) else limit
         self.strategy = self.details = ""
         self.status, self.stop_reason = "finished", "done"
         self.steps = 0

@@ -79,7 +79,7 @@ class Child:
             own = private_memory(self._status)
             if time.monotonic() > self._descendants_read + _SLOW_POLL_SECONDS:
                 self._descendants_read = time.monotonic()
-                self._descendants_bytes = sum(each.memory_full_info().uss for each in self._status.children(True))
+                self._descendants_bytes = sum(map(_unshared_memory, self._status.children(True)))
         except psutil.Error:
             return 0
         baseline = messages.read_baseline(self._folder)
@@ -113,8 +113,17 @@ def private_memory(process: psutil.Process) -> int:
     try:
         status = Path(f"/proc/{process.pid}/status").read_text()
     except OSError:
-        return int(process.memory_info().rss)
-    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
+        status = ""
+    sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)  # gVisor has the file, but not these lines.
+    return 1024 * sum(map(int, sizes)) if sizes else int(process.memory_info().rss)
+
+
+def _unshared_memory(process: psutil.Process) -> int:
+    """Measure what a descendant does not share with its parent. One that has just ended must not hide the others."""
+    try:
+        return int(process.memory_full_info().uss)
+    except psutil.Error:
+        return 0
 
 
 def guard(parent: int, child: int, folder: str) -> None:

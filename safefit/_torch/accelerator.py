@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from safefit._core.memory import siblings
 from safefit._core.memory.host import HOST
 from safefit._core.memory.pool import Pool
 from safefit._core.memory.sizes import format_bytes
@@ -43,6 +44,15 @@ class Accelerator:
         free = unclaimed + self._ask("memory_reserved", used) - used  # torch reuses the blocks that it has cached.
         share = self._ask("get_per_process_memory_fraction", 1.0)
         return free if share >= 1 else max(0, min(free, int(share * total) - used))
+
+    def fair_share(self, free: int) -> int:
+        others = siblings.other_workers()
+        if others and self._device.type == "cuda":  # NVML can tell which of them are at work on other cards.
+            from safefit._core.memory.cards import card_with
+
+            if (card := card_with(physical_device(self._device))) is not None:
+                return card.fair_share(free)
+        return free // (len(others) + 1) // siblings.worker_threads()
 
     def trim(self) -> None:
         if hasattr(self._backend, "empty_cache"):

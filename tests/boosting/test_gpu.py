@@ -16,6 +16,7 @@ import xgboost
 
 import safefit
 from safefit._boosting import cards, local
+from safefit._core.memory import siblings
 from safefit._core.memory.host import HOST
 from safefit._core.memory.sizes import GIB, MIB
 from tests.boosting import nvml
@@ -217,7 +218,9 @@ def test_workers_share_the_card_that_they_are_on(monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         barrier = threading.Barrier(2)
         assert list(pool.map(lambda _: limit(barrier.wait()), "ab")) == [int(0.8 * 4 * GIB)] * 2
-    monkeypatch.setattr(cards, "_worker_pids", lambda: [-1, -2, -3])  # Here, on the other card, and not yet begun.
+    # Here, on the other card, and not yet begun.
+    workers = [SimpleNamespace(pid=pid, memory_info=lambda: SimpleNamespace(rss=0)) for pid in (-1, -2, -3)]
+    monkeypatch.setattr(siblings, "other_workers", lambda: workers)
     assert limit() == int(0.8 * 3 * GIB)
 
 

@@ -6,6 +6,8 @@ from safefit._core.memory.cgroups import cgroup_headroom
 from safefit._core.memory.sizes import GIB, MIB, format_bytes, parse_limit
 from tests.support.tools import python
 
+UNLIMITED = "9223372036854771712"
+
 
 @pytest.mark.parametrize(
     ("value", "allowed"),
@@ -67,9 +69,49 @@ def test_a_printed_size_can_be_given_back(size):
             },
             [805],
         ),
-        ("3:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, []),
+        ("3:memory:/", {"memory/memory.limit_in_bytes": UNLIMITED, "memory/memory.usage_in_bytes": "100"}, []),
+        (
+            "0::/",
+            {
+                "memory.max": "8000",
+                "memory.current": "7800",
+                "memory.stat": "anon 300\nshmem 100\nfile 7500\nactive_file 7300\ninactive_file 100\nfile_dirty 50",
+            },
+            [7550],
+        ),
+        ("0::/", {"memory.max": "max", "memory.high": "500", "memory.current": "100", "memory.stat": ""}, [400]),
+        ("0::/", {"memory.max": "300", "memory.high": "500", "memory.current": "100"}, [200]),
+        (
+            "3:memory:/pod/container",
+            {
+                "memory/memory.limit_in_bytes": UNLIMITED,
+                "memory/memory.usage_in_bytes": "600",
+                "memory/memory.stat": "hierarchical_memory_limit 1000\ntotal_active_file 200",
+            },
+            [600],
+        ),
+        (
+            "3:memory:/job/step",
+            {
+                "memory/job/step/memory.limit_in_bytes": UNLIMITED,
+                "memory/job/step/memory.usage_in_bytes": "100",
+                "memory/job/step/memory.stat": "hierarchical_memory_limit 1000",
+                "memory/job/memory.limit_in_bytes": "1000",
+                "memory/job/memory.usage_in_bytes": "700",
+            },
+            [900, 300],
+        ),
     ],
-    ids=["v2, on an ancestor", "v1, in a container", "v1, unlimited"],
+    ids=[
+        "v2, on an ancestor",
+        "v1, in a container",
+        "v1, unlimited",
+        "v2, active page cache",
+        "v2, memory.high",
+        "v2, no statistics",
+        "v1, a limit out of sight",
+        "v1, siblings under a limit",
+    ],
 )
 def test_control_groups(membership, files, expected, tmp_path):
     contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}

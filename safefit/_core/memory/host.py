@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from safefit._core.memory import siblings
 from safefit._core.memory.cgroups import cgroup_headroom
 from safefit._core.memory.sizes import MIB
 
@@ -39,6 +40,9 @@ class Host:
 
     def free(self) -> int:
         return max(0, min(self.headrooms().values()))
+
+    def fair_share(self, free: int) -> int:
+        return siblings.fair_share(free)
 
     def headrooms(self) -> dict[str, int]:
         """List what is left under each limit in force, by its source."""

@@ -11,8 +11,6 @@ from typing import Any
 
 import psutil
 
-from safefit._core.memory.host import HOST
-
 
 def fair_share(free: int, threads_share: bool = True) -> int:
     """Compute this thread's part of `free` bytes. What the other workers hold already counts toward their parts.
@@ -20,28 +18,33 @@ def fair_share(free: int, threads_share: bool = True) -> int:
     Args:
         threads_share: False for work that has all the threads of a Dask worker to itself.
     """
-    others, own = _other_workers(), HOST.used()
+    others, worker = _resident_sizes(other_workers()), dask_worker()
+    if not others and worker is None:
+        return free // worker_threads()
+    own = psutil.Process().memory_info().rss
     count = len(others) + 1
     share = max(free // count, min(free, (free + own + sum(others)) // count - own))
-    if (worker := dask_worker()) is None:
-        return share // pool_threads()
-    limit = worker.memory_manager.memory_limit
-    return int(max(0, min(share, limit - own) if limit else share) // (worker.state.nthreads if threads_share else 1))
+    if worker is not None and (limit := worker.memory_manager.memory_limit):
+        share = max(0, min(share, limit - own))
+    return int(share // (worker_threads() if threads_share else 1))
 
 
-def _other_workers() -> list[int]:
-    """Measure the resident memory of each of the other workers."""
-    if multiprocessing.current_process().name == "MainProcess":
-        return []
+def other_workers() -> list[psutil.Process]:
+    """List the other processes of the pool that this one works in."""
+    is_main = multiprocessing.current_process().name == "MainProcess"
+    return [] if is_main else _processes_of_pool(os.getpid(), int(time.monotonic()))
+
+
+def _resident_sizes(processes: list[psutil.Process]) -> list[int]:
     sizes = []
-    for process in processes_of_pool(os.getpid(), int(time.monotonic())):
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             sizes.append(process.memory_info().rss)
     return sizes
 
 
 @functools.lru_cache(maxsize=1)  # Listing the processes takes milliseconds, which a small fit would notice.
-def processes_of_pool(pid: int, second: int) -> list[psutil.Process]:
+def _processes_of_pool(pid: int, second: int) -> list[psutil.Process]:
     found, this = [], psutil.Process(pid)
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(this.ppid()).children():
@@ -52,7 +55,11 @@ def processes_of_pool(pid: int, second: int) -> list[psutil.Process]:
     return found
 
 
-def pool_threads() -> int:
+def worker_threads() -> int:
+    """Count the threads of the pool that this thread works in."""
+    if (worker := dask_worker()) is not None:
+        return int(worker.state.nthreads)
+
     def pool_of(thread: threading.Thread) -> str | None:
         if type(thread).__name__ == "DummyProcess":  # joblib's threading backend.
             return "multiprocessing"
