@@ -24,13 +24,27 @@ class GaussianProcesses(Framework):
         return plan_of(model, X, memory_limit)
 
     def predict(
-        self, model: object, X: object, noisy: bool, variance: bool, limit: Limit, progress: bool | str
+        self,
+        model: object,
+        X: object,
+        noisy: bool,
+        variance: bool,
+        limit: Limit,
+        progress: bool | str,
+        method: str | None = None,
+        out: object = None,
     ) -> Prediction | None:
         from safefit._gp.posterior.marginals import predict_gp
 
         parts = model.modules() if isinstance(model, Module) else ()
         is_gp = any(isinstance(part, GPyTorchModule) or hasattr(type(part), "posterior") for part in parts)
-        return predict_gp(model, X, noisy, variance, limit, progress) if is_gp else None
+        if not is_gp:
+            return None
+        if method is not None or out is not None:
+            raise ValueError(
+                "method= and out= are for XGBoost models. A GP returns its mean and variance: leave them out."
+            )
+        return predict_gp(model, X, noisy, variance, limit, progress)
 
     def release_rule(self) -> Rule:
         return DropCaches()

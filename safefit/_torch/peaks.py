@@ -1,5 +1,6 @@
 """The most tensor memory that a piece of work holds at once, backward pass included, on any device."""
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,62 +10,97 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from safefit._torch.dispatch import Interceptor
+from safefit._torch.forecast import bytes_of, forecast_of
 
-# These copy their matrix once for each member of the batch that it is broadcast over.
-_COPYING = ("linalg_solve_triangular", "cholesky_solve", "triangular_solve", "bmm", "baddbmm", "linalg_cholesky_ex")
+
+class CeilingReached(BaseException):
+    """Stops tracked work. It is no Exception, so that the work's own handlers let it through.
+
+    Attributes:
+        reached: What would have been held after the operation that was stopped.
+        pending: The part of that which the operation itself would have taken.
+    """
+
+    def __init__(self, reached: int, pending: int) -> None:
+        super().__init__(reached, pending)
+        self.reached, self.pending = reached, pending
 
 
 def peak_of(work: Callable[[], object]) -> int:
     """Run `work`, and return the most bytes of tensors that it held at once."""
-    with _Tracker() as tracker:
+    with Tracker() as tracker:
         work()
-    tracker.forget()
     return tracker.peak
 
 
-class _Token:
-    pass
+class _Ledger:
+    live = 0
 
 
-class _Tracker(Interceptor):
-    def __init__(self) -> None:
+class _Entry:
+    """Counts in a ledger for as long as it lives."""
+
+    __slots__ = ("_ledger", "_size")
+
+    def __init__(self, ledger: _Ledger, size: int) -> None:
+        self._ledger, self._size = ledger, size
+        ledger.live += size
+
+    def __del__(self) -> None:
+        self._ledger.live -= self._size
+
+
+class Tracker(Interceptor):
+    """Counts the tensors that are made while it is on, until they are freed. It may be entered again and again.
+
+    It keeps one small entry for each live tensor, and nothing for each operation.
+
+    Attributes:
+        peak: The most bytes that were live at once.
+        total: The bytes of all the tensors, freed or not.
+        ceiling: An operation that would take the live bytes past this raises CeilingReached.
+    """
+
+    def __init__(self, ceiling: float = math.inf) -> None:
         super().__init__()
-        self.live = self.peak = 0
-        self._tokens: weakref.WeakKeyDictionary[Any, _Token] = weakref.WeakKeyDictionary()
+        self.peak, self.total, self.ceiling = 0, 0, ceiling
+        self._ledger = _Ledger()
+        self._entries: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
+
+    @property
+    def live(self) -> int:
+        return self._ledger.live
 
     def intercept(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        result = func(*args, **kwargs)
         if not isinstance(func, OpOverload):  # An operator that takes functions has no schema.
-            return result
-        returns = zip(result if isinstance(result, tuple) else (result,), func._schema.returns, strict=False)
-        for made, declared in returns:
-            if isinstance(made, Tensor) and made.layout == torch.strided:
-                is_view = declared.alias_info is not None or func.overloadpacket.__name__ == "_unsafe_view"
-                self._note(made, args[0] if is_view else None)
-        self.peak = max(self.peak, self.live + _hidden_copies(func, args))
+            return func(*args, **kwargs)
+        forecast = forecast_of(func)
+        output, scratch = forecast.bytes(args, kwargs)
+        self._require_room(output + scratch, output + scratch)
+        result, before = func(*args, **kwargs), self.live
+        returns = result if isinstance(result, tuple) else (result,)
+        for made, is_alias in zip(returns, forecast.aliases, strict=False):
+            if isinstance(made, Tensor):
+                self._note_view(made, args[0]) if is_alias else self._note_new(made)
+        self.peak = max(self.peak, self.live + scratch)
+        self._require_room(0, self.live - before)  # Not every operation has a forecast.
         return result
 
-    def forget(self) -> None:
-        self._tokens.clear()
+    def _require_room(self, more: int, pending: int) -> None:
+        if pending > 0 and self.live + more > self.ceiling:
+            raise CeilingReached(self.live + more, pending)
 
-    def _note(self, made: Tensor, viewed: object) -> None:
-        """Count a new tensor. A view of a subclass may have a storage of its own, so storages share a token."""
-        if viewed is None:
-            self._tokens[made.untyped_storage()] = token = _Token()
-            self.live += (size := made.numel() * made.element_size())
-            weakref.finalize(token, self._free, size)
-        elif isinstance(viewed, Tensor) and viewed.layout == torch.strided and viewed.untyped_storage() in self._tokens:
-            self._tokens.setdefault(made.untyped_storage(), self._tokens[viewed.untyped_storage()])
+    def _note_new(self, made: Tensor) -> None:
+        self.total += (size := bytes_of(made))
+        if made.layout == torch.strided:
+            self._entries[made.untyped_storage()] = _Entry(self._ledger, size)
+        elif made.layout == torch.sparse_coo:
+            self._entries[made._values().untyped_storage()] = _Entry(self._ledger, size)
 
-    def _free(self, size: int) -> None:
-        self.live -= size
-
-
-def _hidden_copies(func: OpOverload, args: tuple[object, ...]) -> int:
-    if func.overloadpacket.__name__ not in _COPYING:
-        return 0
-    matrices = [argument for argument in args if isinstance(argument, Tensor) and argument.dim() > 1]
-    batch = max(matrix.shape[:-2].numel() for matrix in matrices)
-    if "bmm" in func.overloadpacket.__name__:
-        matrices = [matrix for matrix in matrices if not (matrix.is_contiguous() or matrix.mT.is_contiguous())]
-    return sum(batch * matrix.shape[-2:].numel() * matrix.element_size() for matrix in matrices)
+    def _note_view(self, made: Tensor, viewed: object) -> None:
+        """A view of a subclass may have a storage of its own, so storages share an entry."""
+        is_subclass = type(made) is not Tensor and isinstance(viewed, Tensor)
+        if is_subclass and made.layout == viewed.layout == torch.strided:  # type: ignore[attr-defined]
+            entry = self._entries.get(viewed.untyped_storage())  # type: ignore[attr-defined]
+            if entry is not None:
+                self._entries.setdefault(made.untyped_storage(), entry)

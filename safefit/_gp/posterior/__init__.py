@@ -1,1 +1,1 @@
-"""Marginal predictions at any number of points."""
+"""Predictions at any number of points, from factors that are kept and lent to the model."""

@@ -12,27 +12,28 @@ from torch.nn import Module
 
 from safefit._core.run import Run
 from safefit._gp.posterior.factors import Factors
-from safefit._gp.upstream.caches import cache_of, drop_caches
+from safefit._gp.upstream.caches import cache_of
 from safefit._torch.checksum import checksum
 
 _KEY = "safefit"
 
 
-class FactorCache:
-    """The factors of each exact GP in a model. It lives among GPyTorch's own caches, and is dropped with those."""
+class Keepsake:
+    """What one call leaves on a module for the next. It lives among GPyTorch's own caches, and is dropped with those.
+
+    Attributes:
+        factors: Those of the module itself, if it is an exact GP.
+    """
 
     def __init__(self) -> None:
-        self.factors: dict[int, Factors] = {}
+        self.factors: Factors | None = None
         self._fingerprint = b""
 
     @staticmethod
-    def of(model: Module, run: Run) -> "FactorCache":
-        """Take the last call's cache. If anything has changed since, drop the model's own too, and start anew."""
-        cache = cache_of(model).pop(_KEY, None)
-        if cache is None or cache._fingerprint != _fingerprint_of(model, run):
-            cache = FactorCache()
-            drop_caches(model)
-        return cache
+    def taken_from(model: Module, run: Run) -> "Keepsake | None":
+        """Take the last call's off the model. If anything has changed since, there is none."""
+        kept = cache_of(model).pop(_KEY, None)
+        return kept if kept is not None and kept._fingerprint == _fingerprint_of(model, run) else None
 
     def keep_on(self, model: Module, run: Run) -> None:
         self._fingerprint = _fingerprint_of(model, run)

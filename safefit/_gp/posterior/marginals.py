@@ -1,8 +1,6 @@
 """A GP's own predictions, a chunk at a time."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from gpytorch import Module as GPyTorchModule
 from gpytorch import settings
 from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import MarginalLogLikelihood
-from gpytorch.models import ExactGP, IndependentModelList
+from gpytorch.models import IndependentModelList
 from torch import Tensor
 
 from safefit._core.backoff import Chunks, with_backoff
@@ -19,11 +17,10 @@ from safefit._core.memory.host import HOST, HOST_SLACK
 from safefit._core.memory.sizes import GIB, MIB, Limit
 from safefit._core.reporting.results import Prediction
 from safefit._core.run import Run
-from safefit._gp.posterior.cache import FactorCache
-from safefit._gp.posterior.factors import Factors
+from safefit._gp.posterior.factors import Moments
 from safefit._gp.posterior.inputs import Inputs
-from safefit._gp.upstream.caches import is_variational_fantasy
-from safefit._gp.upstream.models import device_of, dtype_of, training_tensors
+from safefit._gp.posterior.lending import Loan, evaluating, lent_factors
+from safefit._gp.upstream.models import device_of, dtype_of
 from safefit._gp.upstream.private import is_ensemble, is_linear
 from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
 from safefit._gp.upstream.wrappers import is_botorch_wrapper, warn_if_inside_transforms, wrapper_for_prediction
@@ -52,12 +49,14 @@ def predict_gp(
     device = device_of(model)
     inputs = Inputs(X, model, device, dtype_of(model))
     run = Run(pool_of(device), limit, progress=progress, is_fit=False)
-    with run, torch.no_grad(), settings.use_keops(False), _evaluating(model, inner, likelihood):
-        cache = FactorCache.of(model, run)
-        with contextlib.ExitStack() as stack:
-            moments = _Moments(model, likelihood if noisy else None, noisy, _use_factors(cache, model, run, stack))
-            results = _in_chunks(moments, inputs, variance, run)
-        cache.keep_on(model, run)
+    with (
+        run,
+        torch.no_grad(),
+        settings.use_keops(False),
+        evaluating(model, inner, likelihood),
+        lent_factors(model, run) as loan,
+    ):
+        results = _in_chunks(_Moments(model, likelihood if noisy else None, noisy, loan), inputs, variance, run)
     return Prediction(results[0], results[1] if variance else None)
 
 
@@ -86,54 +85,19 @@ class _List(torch.nn.Module):
         self.models, self.likelihoods = torch.nn.ModuleList(models), torch.nn.ModuleList(likelihoods)
 
 
-@contextlib.contextmanager
-def _evaluating(*modules: GPyTorchModule) -> Iterator[None]:
-    training = [module for module in modules if getattr(module, "training", False)]
-    already = [part for module in training for part in module.modules() if not part.training]
-    for module in training:
-        module.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.train()
-        for part in already:
-            if part.training:
-                part.train(False)
-
-
-def _use_factors(cache: FactorCache, model: GPyTorchModule, run: Run, stack: contextlib.ExitStack) -> list[Factors]:
-    """Give each exact GP in the model its factors, and its share of the budget by the size of its matrix."""
-    assert run.budget is not None
-    members = [member for member in _members_of(model) if isinstance(member, ExactGP) and training_tensors(member)]
-    members = [member for member in members if not is_variational_fantasy(member)]
-    total = sum(member.train_targets.numel() for member in members)
-    for member in members:
-        if id(member) not in cache.factors:
-            cache.factors[id(member)] = Factors(member, run.budget * member.train_targets.numel() // total)
-        stack.enter_context(cache.factors[id(member)].in_use(run))
-    return list(cache.factors.values())
-
-
-def _members_of(model: GPyTorchModule) -> list[Any]:
-    parts = getattr(model, "models", None)
-    return [model] if parts is None else list({id(m): m for part in parts for m in _members_of(part)}.values())
-
-
 class _Moments:
-    def __init__(self, model: GPyTorchModule, likelihood: Likelihood, noisy: bool, factors: list[Factors]) -> None:
-        self.model, self.factors = model, factors
+    def __init__(self, model: GPyTorchModule, likelihood: Likelihood, noisy: bool, loan: Loan) -> None:
+        self.model, self.loan = model, loan
         self._likelihood, self._noisy = likelihood, noisy
         # The mean of a log-normal depends on the variance, and so does that of most observations.
         transforms = [getattr(module, "outcome_transform", None) for module in model.modules()]
         nonlinear = any(transform is not None and not is_linear(transform) for transform in transforms)
-        self._mean_needs_variance = nonlinear or (noisy and not factors)
+        self._mean_needs_variance = nonlinear or (noisy and not loan.factors)
 
     def __call__(self, points: list[Tensor], variance: bool, trial: bool = False) -> list[Tensor]:
         """Compute the mean, and the variance if asked. A trial has the right shapes, but skips the solves."""
         solves = variance or self._mean_needs_variance
-        for factor in self.factors:
-            factor.with_variance = solves and not trial
+        self.loan.compute(Moments.MARGINAL if solves and not trial else Moments.MEAN)
         with settings.skip_posterior_variances(not solves and not hasattr(self.model, "posterior")):
             outputs = self._distributions(points)
             moments = [[getattr(output, name) for output in outputs] for name in ("mean", "variance")[: 1 + variance]]
@@ -213,8 +177,8 @@ def _treats_batches_as_rows(moments: _Moments, inputs: Inputs) -> bool:
 def _chunk_size(growth: Growth, moments: _Moments, run: Run) -> tuple[int, int]:
     """Choose the rows of a chunk, and estimate and the bytes of one row."""
     assert run.budget is not None
-    growth = growth._replace(linear=growth.linear + sum(factor.row_bytes for factor in moments.factors))
-    held = sum(factor.held_bytes for factor in moments.factors)
+    growth = growth._replace(linear=growth.linear + sum(factor.row_bytes for factor in moments.loan.factors))
+    held = moments.loan.held_bytes
     spare = (run.budget - held) / (HOST_SLACK if run.pool is HOST else 1)
     ample = max(_AMPLE_ON_HOST if run.pool is HOST else _AMPLE_ON_ACCELERATOR, 4 * growth.constant)
     allowed = min(spare, max(ample, growth.at(_FEWEST_EFFICIENT_ROWS)))

@@ -1,9 +1,13 @@
 """Standing in for an exact GP's prediction strategy, whose interface GPyTorch does not document."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from gpytorch import Module
 from gpytorch.models import ExactGP
+from gpytorch.models.exact_prediction_strategies import prediction_strategy
 from linear_operator import LinearOperator
 from torch import Size, Tensor
 
@@ -14,7 +18,13 @@ Posterior = Callable[[Tensor, LinearOperator, LinearOperator], tuple[Tensor, Lin
 @contextlib.contextmanager
 def predicting_by(model: ExactGP, train_shape: Size, posterior: Posterior) -> Iterator[None]:
     """Make the model's own calls use `posterior`, so that they still apply its transforms and its noise."""
-    own, model.prediction_strategy = model.prediction_strategy, _StandIn(train_shape, posterior)
+    inputs, targets, likelihood = list(model.train_inputs), model.train_targets, model.likelihood
+
+    @functools.cache
+    def upstreams() -> Any:
+        return own or prediction_strategy(inputs, Module.__call__(model, *inputs), targets, likelihood)
+
+    own, model.prediction_strategy = model.prediction_strategy, _StandIn(train_shape, posterior, upstreams)
     try:
         yield
     finally:
@@ -22,10 +32,19 @@ def predicting_by(model: ExactGP, train_shape: Size, posterior: Posterior) -> It
 
 
 class _StandIn:
-    """Has what `ExactGP.__call__` asks of a strategy."""
+    """Has what `ExactGP.__call__` asks of a strategy. Anything else, such as a fantasy, is left to GPyTorch's."""
 
-    def __init__(self, train_shape: Size, posterior: Posterior) -> None:
+    def __init__(self, train_shape: Size, posterior: Posterior, upstreams: Callable[[], Any]) -> None:
         self.train_shape, self.num_train, self._posterior = train_shape, train_shape.numel(), posterior
+        self._upstreams = upstreams
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._upstreams(), name)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # A copy of the model goes without, as it goes without GPyTorch's.
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator | None = None

@@ -1,0 +1,132 @@
+"""Lending the kept factors to the exact GPs in a model, so that its own `posterior` runs on them."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from gpytorch.models import ExactGP
+from torch.nn import Module
+
+from safefit._core.errors import MemoryBudgetError
+from safefit._core.run import Run
+from safefit._gp.posterior.cache import Keepsake
+from safefit._gp.posterior.factors import Factors, Moments
+from safefit._gp.posterior.select import factors_for
+from safefit._gp.upstream.caches import drop_caches, is_variational_fantasy
+from safefit._gp.upstream.models import training_tensors
+
+
+class Loan:
+    """The factors of each exact GP in a model.
+
+    Attributes:
+        held_bytes: What they take of this call's budget. Those that an earlier call made take nothing.
+    """
+
+    def __init__(self, factors: list[Factors], run: Run) -> None:
+        self.factors, self._run = factors, run
+        self.held_bytes = sum(each.held_bytes for each in factors)
+
+    def compute(self, moments: Moments) -> None:
+        """Choose how much of the posterior the model's next calls compute."""
+        for each in self.factors:
+            each.moments = moments
+
+    @contextlib.contextmanager
+    def lent_to(self, model: Module) -> Iterator[None]:
+        """Lend them to a scratch copy of the model as well, or to the model again after its caches were dropped."""
+        with contextlib.ExitStack() as stack:
+            for member, factors in zip(exact_members(model), self.factors, strict=True):
+                stack.enter_context(factors.lent_to(member, self._run))
+            yield
+
+
+@contextlib.contextmanager
+def lent_factors(model: Module, run: Run, budget: int | None = None) -> Iterator[Loan]:
+    """Make every exact GP in `model` predict from lean factors, which stay on it for the next call.
+
+    Inside, the model's own calls give joint covariances, and first derivatives with respect to the test points. They
+    still apply its transforms and its noise. Its GPs are in evaluation mode.
+
+    Args:
+        model: A GP, or any module that holds some, such as a list of models or an acquisition function.
+        run: The call, already entered.
+        budget: What making the factors may take, if less than the call's budget.
+
+    Raises:
+        MemoryBudgetError: If the factors do not fit.
+    """
+    assert run.budget is not None
+    members = exact_members(model)
+    with evaluating(*members):
+        keepsakes = {module: Keepsake.taken_from(module, run) for module in dict.fromkeys([*members, model])}
+        for module in (module for module, keepsake in keepsakes.items() if keepsake is None):
+            drop_caches(module)  # GPyTorch's own may be from before a change.
+        kept = {module: keepsake or Keepsake() for module, keepsake in keepsakes.items()}
+        try:
+            loan = _prepared(members, [kept[member] for member in members], run, budget or run.budget)
+            with loan.lent_to(model):
+                yield loan
+        finally:
+            for module, keepsake in kept.items():
+                if run.pool.is_healthy():
+                    keepsake.keep_on(module, run)
+
+
+def exact_members(model: Module) -> list[ExactGP]:
+    """List the outermost exact GPs that hold data, each once."""
+    if isinstance(model, ExactGP):
+        return [model] if training_tensors(model) and not is_variational_fantasy(model) else []
+    return list(dict.fromkeys(member for child in model.children() for member in exact_members(child)))
+
+
+@contextlib.contextmanager
+def evaluating(*modules: Module | None) -> Iterator[None]:
+    """Put modules into evaluation mode, and each of their parts back afterwards."""
+    training = [module for module in modules if module is not None and module.training]
+    already = [part for module in training for part in module.modules() if not part.training]
+    for module in training:
+        module.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.train()
+        for part in already:
+            if part.training:
+                part.train(False)
+
+
+def _prepared(members: list[ExactGP], keepsakes: list[Keepsake], run: Run, budget: int) -> Loan:
+    """Plan all the factors before any is made. Those still to be made share the budget by their numbers of rows."""
+    unsettled = [pair for pair in zip(members, keepsakes, strict=True) if not _is_settled(pair[1].factors)]
+    rows = sum(member.train_targets.numel() for member, _ in unsettled)
+    for member, keepsake in unsettled:
+        share = member.train_targets.numel() / rows
+        try:
+            planned = factors_for(member, int(budget * share))
+        except MemoryBudgetError as error:
+            needed = int(error.needed / share * run.budget / budget) + 1  # type: ignore[operator]
+            raise MemoryBudgetError(needed, run.budget or 0, error.remedy) from None
+        if not _is_as_good(keepsake.factors, planned):
+            keepsake.factors = planned
+    loan = Loan([keepsake.factors for keepsake in keepsakes if keepsake.factors], run)
+    loan.compute(Moments.JOINT)
+    for factors in loan.factors:
+        factors.warn(run)
+        if not factors.is_ready:
+            with torch.no_grad():
+                factors.prepare(run)
+    return loan
+
+
+def _is_settled(factors: Factors | None) -> bool:
+    """Tell whether no other budget could lead to better factors than these, or to cheaper ones."""
+    return factors is not None and factors.is_ready and factors.planner.solver.is_exact
+
+
+def _is_as_good(kept: Factors | None, planned: Factors) -> bool:
+    if kept is None or not kept.is_ready:
+        return False
+    old, new = kept.planner.solver, planned.planner.solver
+    return type(old) is type(new) and old.bytes == new.bytes
