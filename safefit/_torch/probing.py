@@ -53,7 +53,8 @@ class Probe:
 
     def __init__(self, pool: Pool, limit: int, held: int = 0, remedy: str = "Raise memory_limit.") -> None:
         self._pool, self._limit, self._remedy = pool, limit, remedy
-        self._slack, self._base = (HOST_SLACK, held + HOST_MARGIN) if pool is HOST else (1, held)
+        self._slack = HOST_SLACK if pool is HOST else 1.0
+        self._base = held + HOST_MARGIN * (pool is HOST)
         self._tracker = Tracker((limit - self._base) / self._slack)
 
     @property

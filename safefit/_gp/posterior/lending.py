@@ -106,7 +106,7 @@ def _prepared(members: list[ExactGP], keepsakes: list[Keepsake], run: Run, budge
         try:
             planned = factors_for(member, int(budget * share))
         except MemoryBudgetError as error:
-            needed = int(error.needed / share * run.budget / budget) + 1  # type: ignore[operator]
+            needed = int(error.needed / share * run.budget / budget) + 1
             raise MemoryBudgetError(needed, run.budget or 0, error.remedy) from None
         if not _is_as_good(keepsake.factors, planned):
             keepsake.factors = planned
