@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
+from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 
 from safefit._torch.distributed import SINGLE_RANK, Ranks
@@ -21,6 +22,15 @@ class Tiling(NamedTuple):
 
 def spans(start: int, stop: int, length: int) -> Iterator[slice]:
     return (slice(first, min(first + length, stop)) for first in range(start, stop, length))
+
+
+def unscaled(kernel: Kernel) -> tuple[Kernel, list[ScaleKernel]]:
+    """Find the kernel under any number of GPyTorch's own ScaleKernels, and those."""
+    scales = []
+    while type(kernel) is ScaleKernel and "forward" not in vars(kernel):
+        scales.append(kernel)
+        kernel = kernel.base_kernel
+    return kernel, scales
 
 
 class Tiles:

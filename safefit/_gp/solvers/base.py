@@ -10,8 +10,10 @@ from torch import Tensor
 
 from safefit._core.memory.host import HOST
 from safefit._core.run import Run
+from safefit._gp.kernels.products.tiled import TiledProduct
 from safefit._gp.kernels.sizing import Survey
 from safefit._gp.kernels.tiles import Tiles, Tiling
+from safefit._torch.precision import full_precision
 
 
 class System(NamedTuple):
@@ -38,6 +40,10 @@ class Factorization(Protocol):
 
     def solve(self, rhs: Tensor, run: Run) -> Tensor:
         """Compute A⁻¹ `rhs`."""
+
+    def alpha(self, residual: Tensor, run: Run) -> Tensor:
+        """Compute A⁻¹r for the residual of its system, as `backward` will."""
+        return self.solve(residual.unsqueeze(-1), run).squeeze(-1)
 
     def inv_quad(self, rhs: Tensor, run: Run) -> Tensor:
         """Compute kᵀA⁻¹k for each column k of `rhs`."""
@@ -93,3 +99,9 @@ class Solver(Protocol):
     def factorize(self, system: System) -> Factorization:
         """Prepare a system whose tiles are of its `tiling`."""
         raise TypeError(f"{self.name} leaves the algebra to GPyTorch.")
+
+    @full_precision()
+    def matmul(self, system: System, vectors: Tensor) -> Tensor:
+        """Compute A `vectors`, without factorising."""
+        system.tiles.ranks.all_reduce_(product := TiledProduct().matmul(system.tiles, vectors))
+        return product.addcmul_(system.noise.unsqueeze(-1), vectors)
