@@ -1,0 +1,1 @@
+"""Putting safefit behind the names of BoTorch and XGBoost, for programs that do not import it."""
