@@ -66,11 +66,50 @@ class StationaryTiles(Tiles):
         self._variance_gradient = torch.zeros_like(self.variance)
 
     def block(self, rows: Points, columns: Points) -> Tensor:
-        correlation, _ = self._profile(self._squared_distances(rows, columns), with_slope=False)
+        correlation, _ = self._profile(self.squared_distances(rows, columns), with_slope=False)
         return correlation.mul_(self.variance).unsqueeze(0)
 
+    def squared_distances(self, rows: Points, columns: Points) -> Tensor:
+        """Compute a tile of the squared distances between rows of `z`."""
+        left, right = self._padded[rows], self._padded[columns]
+        if self._by_differences:
+            squares, difference = left.new_zeros(len(left), len(right)), left.new_empty(len(left), len(right))
+            for first, second in zip(left.mT[:-2], right.mT[:-2].contiguous(), strict=True):
+                torch.sub(first[:, None], second, out=difference)
+                squares.addcmul_(difference, difference)
+            return squares
+        squares = left @ torch.cat([-2 * right[:, :-2], right[:, -1:], right[:, -2:-1]], -1).mT
+        if rows is columns:
+            squares.diagonal().zero_()
+        return squares
+
+    def among(self, sets: Tensor) -> Tensor:
+        """Compute the covariance matrix of each row of `sets`, which lists points that are near one another."""
+        offsets = self.z[sets].sub_(self.z[sets[:, -1:]])  # From one of their own, nothing cancels.
+        products = offsets @ offsets.mT
+        norms = products.diagonal(dim1=1, dim2=2).clone()
+        squares = products.mul_(-2).add_(norms.unsqueeze(1)).add_(norms.unsqueeze(2))
+        return self._profile(squares, with_slope=False)[0].mul_(self.variance)
+
+    def stretch_derivatives(self, vector: Tensor) -> Tensor:
+        """Differentiate K `vector` by the logarithm of a factor on each column of `z`, over this rank's tiles."""
+        # Σⱼ slopeᵢⱼ (zᵢ − zⱼ)² vⱼ, with the square multiplied out.
+        powers = torch.cat([torch.ones_like(self.z[:, :1]), self.z, self.z.square()], -1).mul_(vector.unsqueeze(-1))
+        sums = torch.zeros_like(powers)
+        for rows, columns in self.lower_triangle():
+            slope = self._profile(self.squared_distances(rows, columns), with_slope=True)[1]
+            if rows is columns:
+                slope.diagonal().zero_()
+            else:
+                sums[columns].addmm_(slope.mT, powers[rows])
+            sums[rows].addmm_(slope, powers[columns])
+            del slope
+        del powers
+        zeroth, first, second = sums.split([1, self.z.size(1), self.z.size(1)], -1)
+        return (zeroth * self.z).sub_(first, alpha=2).mul_(self.z).add_(second).mul_(-2 * self.variance)
+
     def add_gradient(self, rows: slice, columns: slice, weights: Tensor) -> None:
-        correlation, slope = self._profile(self._squared_distances(rows, columns), with_slope=True)
+        correlation, slope = self._profile(self.squared_distances(rows, columns), with_slope=True)
         self._variance_gradient += torch.dot(correlation.view(-1), weights.view(-1))
         slope.mul_(weights[0])
         if rows is columns:
@@ -91,19 +130,6 @@ class StationaryTiles(Tiles):
     def _moments(self) -> Tensor:
         """The weighted slopes times `_padded`. A prediction never needs them."""
         return torch.zeros_like(self._padded)
-
-    def _squared_distances(self, rows: Points, columns: Points) -> Tensor:
-        left, right = self._padded[rows], self._padded[columns]
-        if self._by_differences:
-            squares, difference = left.new_zeros(len(left), len(right)), left.new_empty(len(left), len(right))
-            for first, second in zip(left.mT[:-2], right.mT[:-2].contiguous(), strict=True):
-                torch.sub(first[:, None], second, out=difference)
-                squares.addcmul_(difference, difference)
-            return squares
-        squares = left @ torch.cat([-2 * right[:, :-2], right[:, -1:], right[:, -2:-1]], -1).mT
-        if rows is columns:
-            squares.diagonal().zero_()
-        return squares
 
     def _profile(self, squares: Tensor, with_slope: bool) -> tuple[Tensor, Tensor]:
         """Compute the correlation and, if asked, minus its derivative by the squared distance. They may be one."""

@@ -17,11 +17,16 @@ from safefit._torch.precision import full_precision
 
 
 class System(NamedTuple):
-    """Targets minus the mean, which have the covariance A = `tiles` + diag(`noise`). Nothing here has a graph."""
+    """Targets minus the mean, which have the covariance A = `tiles` + diag(`noise`). Nothing here has a graph.
+
+    Attributes:
+        guesses: Solutions with a nearby covariance, as columns. An iterative solver starts from what they span.
+    """
 
     tiles: Tiles
     noise: Tensor
     residual: Tensor
+    guesses: Tensor | None = None
 
 
 class Solution(NamedTuple):
@@ -44,6 +49,10 @@ class Factorization(Protocol):
     def alpha(self, residual: Tensor, run: Run) -> Tensor:
         """Compute A⁻¹r for the residual of its system, as `backward` will."""
         return self.solve(residual.unsqueeze(-1), run).squeeze(-1)
+
+    def rough_solve(self, rhs: Tensor, run: Run) -> Tensor:
+        """Compute A⁻¹ `rhs`, to no more digits than a step of a fit needs."""
+        return self.solve(rhs, run)
 
     def inv_quad(self, rhs: Tensor, run: Run) -> Tensor:
         """Compute kᵀA⁻¹k for each column k of `rhs`."""

@@ -48,7 +48,7 @@ class CholeskyFactor(Factorization):
 
     @full_precision()
     def __init__(self, system: System) -> None:
-        tiles, noise, self._residual = system
+        tiles, noise, self._residual = system.tiles, system.noise, system.residual
         (count, size), width = noise.shape, tiles.tiling.width * tiles.outputs
         # LAPACK takes as much workspace as the widest panels do, so a plan with narrow ones has no room for it.
         packs = noise.device.type == "cpu" and count == 1 and size <= LARGEST_SIZE and width > _NARROW

@@ -39,9 +39,9 @@ def prediction_tolerance(default: float) -> float:
 
 
 def preconditioner_rank(size: int) -> int:
-    """Return the user's rank, or else the one whose set-up costs about as much as five products."""
+    """Return the user's rank, or else the one whose set-up costs about as much as one product by tiles."""
     rank = settings.max_preconditioner_size.value()
-    return max(1, min(size, min(512, int(3 * math.sqrt(size))) if rank == _DEFAULT_RANK else rank))
+    return max(1, min(size, min(512, int(6 * math.sqrt(size))) if rank == _DEFAULT_RANK else rank))
 
 
 @contextlib.contextmanager

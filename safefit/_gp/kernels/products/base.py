@@ -17,10 +17,12 @@ class KernelProduct(Protocol):
 
     Attributes:
         needs_tiles: Whether its product or its gradient computes tiles.
+        speedup: Roughly how many of its products take the time of one pass over the tiles.
     """
 
     name: str
     needs_tiles: bool = True
+    speedup: float = 1
 
     def supports(self, model: Survey) -> bool:
         """Tell from the numbers alone whether it can serve this model."""

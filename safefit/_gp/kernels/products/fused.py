@@ -25,6 +25,7 @@ class FusedProduct(KernelProduct):
     """
 
     needs_tiles = False
+    speedup = 50  # A guess, from how little of a tile's traffic to memory is left.
 
     def supports(self, model: Survey) -> bool:
         return model.route is Route.STATIONARY and model.device.type == "cuda"

@@ -18,6 +18,7 @@ _MOST_FEATURES = 64
 
 class NumbaProduct(KernelProduct):
     name = "Numba"
+    speedup = 10
 
     def supports(self, model: Survey) -> bool:
         return model.route is Route.STATIONARY and model.on_host and model.features <= _MOST_FEATURES
