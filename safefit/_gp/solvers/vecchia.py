@@ -111,10 +111,10 @@ def _merged(best: Tensor, found: Tensor, nearness: Tensor, first: int) -> tuple[
 def _rows_at_once(tiles: Tiles, features: Tensor) -> int:
     """Find how many rows' neighbourhoods take the memory of one tile."""
     (height, width), count = tiles.tiling, NEIGHBOURS + 1
-    is_tuned = isinstance(tiles, StationaryTiles)
-    per_row = count * (max(features.size(-1), tiles.z.size(1) if is_tuned else 0) + 4 * count)
-    most = 2 * height * width * tiles.outputs**2 // per_row
-    return max(1, most if is_tuned else min(most, width // count))
+    if isinstance(tiles, StationaryTiles):
+        return max(1, 2 * height * width // (count * (max(features.size(-1), tiles.z.size(1)) + 4 * count)))
+    most = 2 * height * width * tiles.outputs**2 // (count * (features.size(-1) + 4 * count))
+    return max(1, min(most, width // count))
 
 
 def _regression(tiles: Tiles, features: Tensor, noise: Tensor, sets: Tensor) -> Tensor:
