@@ -20,10 +20,11 @@ from safefit._core.run import Run
 from safefit._gp.posterior.factors import Moments
 from safefit._gp.posterior.inputs import Inputs
 from safefit._gp.posterior.lending import Loan, evaluating, lent_factors
+from safefit._gp.posterior.predictor import PlainList, predictor_of
 from safefit._gp.upstream.models import device_of, dtype_of
 from safefit._gp.upstream.private import is_ensemble, is_linear
 from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
-from safefit._gp.upstream.wrappers import is_botorch_wrapper, warn_if_inside_transforms, wrapper_for_prediction
+from safefit._gp.upstream.wrappers import warn_if_inside_transforms
 from safefit._torch.accelerator import pool_of, preserved_random_state
 from safefit._torch.probing import Growth, growth_of
 from safefit._torch.solves import SolveGuard, chunked_solves
@@ -41,7 +42,7 @@ def predict_gp(
     likelihood = getattr(model, "likelihood", None)
     inner = None
     if isinstance(model, MarginalLogLikelihood):
-        inner, model = model.model, _predictor_of(model)
+        inner, model = model.model, predictor_of(model)
     else:
         warn_if_inside_transforms(model)
     if noisy and likelihood is None and not hasattr(model, "posterior"):
@@ -60,31 +61,6 @@ def predict_gp(
     return Prediction(results[0], results[1] if variance else None)
 
 
-def _predictor_of(mll: MarginalLogLikelihood) -> Any:
-    """Find the module that takes raw inputs: the MLL's model, or the wrapper that it was fitted through."""
-    if hasattr(mll, "mlls") and not hasattr(mll.model, "posterior"):
-        members = zip(mll.mlls, mll.model.models, strict=True)
-        wrapped = [_predictor_of(part) if member is part.model else member for part, member in members]
-        return (
-            mll.model if wrapped == list(mll.model.models) else _List(wrapped, [part.likelihood for part in mll.mlls])
-        )
-    wrapper = wrapper_for_prediction(mll)
-    if wrapper is not None and is_botorch_wrapper(wrapper):
-        like = next(mll.model.parameters())
-        for transform in wrapper.children():  # `mll.to` does not reach these.
-            if transform is not mll.model and transform is not wrapper.likelihood:
-                transform.to(like)
-    return mll.model if wrapper is None else wrapper
-
-
-class _List(torch.nn.Module):
-    """The members of a plain list of GPs, each inside its wrapper."""
-
-    def __init__(self, models: list[torch.nn.Module], likelihoods: list[torch.nn.Module]) -> None:
-        super().__init__()
-        self.models, self.likelihoods = torch.nn.ModuleList(models), torch.nn.ModuleList(likelihoods)
-
-
 class _Moments:
     def __init__(self, model: GPyTorchModule, likelihood: Likelihood, noisy: bool, loan: Loan) -> None:
         self.model, self.loan = model, loan
@@ -101,7 +77,7 @@ class _Moments:
         with settings.skip_posterior_variances(not solves and not hasattr(self.model, "posterior")):
             outputs = self._distributions(points)
             moments = [[getattr(output, name) for output in outputs] for name in ("mean", "variance")[: 1 + variance]]
-        if isinstance(self.model, _List):  # BoTorch's members give a column already.
+        if isinstance(self.model, PlainList):  # BoTorch's members give a column already.
             moments = [
                 [
                     part.squeeze(-1) if hasattr(m, "posterior") else part
@@ -112,7 +88,7 @@ class _Moments:
         return [torch.stack(parts, -1) if self._is_plain_list() else parts[0] for parts in moments]
 
     def _is_plain_list(self) -> bool:
-        return isinstance(self.model, IndependentModelList | _List) and not hasattr(self.model, "posterior")
+        return isinstance(self.model, IndependentModelList | PlainList) and not hasattr(self.model, "posterior")
 
     def _distributions(self, points: list[Tensor]) -> list[Any]:
         if not self._is_plain_list():
