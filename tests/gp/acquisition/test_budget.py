@@ -44,6 +44,19 @@ def options_used(monkeypatch):
     return used
 
 
+@pytest.fixture
+def chunks(monkeypatch):
+    """How many t-batches each evaluation had."""
+    sizes = []
+
+    def watch(kind, forward):
+        monkeypatch.setattr(kind, "forward", lambda self, X: sizes.append(len(X)) or forward(self, X))
+
+    for kind in {type(build(*zoo.data(8, outputs=2))) for build in FUNCTIONS.values()}:
+        watch(kind, kind.forward)
+    return sizes
+
+
 def test_the_signature_is_upstreams_and_a_limit():
     ours, theirs = (list(inspect.signature(f).parameters) for f in (safefit.optimize_acqf, botorch.optim.optimize_acqf))
     assert ours == [*theirs[:-1], "memory_limit", theirs[-1]]
@@ -56,9 +69,9 @@ def test_with_room_the_candidates_are_upstreams(name, sequential):
 
 
 @pytest.mark.parametrize(("name", "limit"), [("nei", "3MiB"), ("nehvi", "3MiB"), ("kg", "1MiB"), ("nipv", "1MiB")])
-def test_a_budget_lowers_the_limits_and_not_the_value(name, limit, options_used):
+def test_a_budget_makes_chunks_and_keeps_the_value(name, limit, chunks):
     value = optimised(safefit.optimize_acqf, name, memory_limit=limit)[1]
-    assert options_used[0]["init_batch_limit"] < 64
+    assert 0 < max(chunks) < 64
     expected = optimised(botorch.optim.optimize_acqf, name)[1]
     assert value.item() == pytest.approx(expected.item(), rel=0.03)
 
@@ -170,10 +183,10 @@ print(limited(lambda X: -(X - 0.25).square().sum((1, 2)), torch.eye(2)[:, 1:].do
     assert float(python(script).split()[-1]) == pytest.approx(0.25, abs=1e-4)
 
 
-def test_with_a_limit_a_lambda_is_sized_too(options_used):
+def test_with_a_limit_a_lambda_is_sized_too(chunks):
     function = FUNCTIONS["nei"](*zoo.data(40))
     safefit.optimize_acqf(lambda X: function(X), UNIT_SQUARE, 2, 4, 64, {"maxiter": 2}, memory_limit="3MiB")
-    assert options_used[0]["init_batch_limit"] < 64
+    assert 0 < max(chunks) < 64
 
 
 def test_a_function_that_was_not_tried_still_backs_off():
@@ -188,22 +201,20 @@ def test_a_function_that_was_not_tried_still_backs_off():
 
 def test_a_budget_that_is_passed_for_want_of_a_trial_warns(simulated):
     def function(X):
-        if (X > 0.5).any():
+        if len(X) == 1:
             raise ArithmeticError
         return -(X - 0.25).square().sum((1, 2)) + X.new_zeros(10**5).sum()
 
-    def starts(q, num_restarts, **_):
-        return torch.full((num_restarts, q, 2), 0.25, dtype=torch.float64).to("simulated")
-
-    bounds = (100 * UNIT_SQUARE).to("simulated")
+    bounds = UNIT_SQUARE.to("simulated")
     with pytest.warns(UserWarning, match="could not be sized.*ArithmeticError"):
-        safefit.optimize_acqf(function, bounds, 1, 1, 4, ic_generator=starts, memory_limit="100KiB")
+        safefit.optimize_acqf(function, bounds, 1, 2, 4, {"maxfun": 2}, memory_limit="100KiB")
 
 
-def test_restarts_that_are_one_problem_stay_one_under_a_budget(options_used, monkeypatch):
+def test_restarts_that_are_one_problem_stay_one_under_a_budget(options_used, chunks, monkeypatch):
     monkeypatch.setattr(scipy, "__version__", "1.18.0")  # BoTorch's batched L-BFGS-B is off from there on.
-    expected = optimised(botorch.optim.optimize_acqf, "nipv")
-    torch.testing.assert_close(
-        optimised(safefit.optimize_acqf, "nipv", memory_limit="1MiB"), expected, rtol=1e-4, atol=1e-6
-    )
+    expected = optimised(botorch.optim.optimize_acqf, "nei")
+    chunks.clear()
+    found = optimised(safefit.optimize_acqf, "nei", memory_limit="512KiB")
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+    assert chunks.count(4) < 3 < len(chunks)
     assert "batch_limit" not in options_used[1]
