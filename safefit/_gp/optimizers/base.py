@@ -18,11 +18,13 @@ class Problem:
         objective: None if the user's closure computes the loss.
         settings: The user's `optimizer_kwargs`.
         changes: The labels in which this question differs from that of the checkpoint.
+        ruled_out: The kinds of optimiser that have given way, and are not to be tried again.
     """
 
     def __init__(self, view: ModelView, training: Training, request: Request, changes: frozenset[str]) -> None:
         self.view, self.training, self.request, self.changes = view, training, request, changes
         self.run, self.ranks, self.checkpointer = training.run, training.ranks, training.checkpointer
+        self.ruled_out: set[type] = set()
         self.objective = training.objectives.get(view)
         self.settings = {name: value for name, value in request.settings.items() if name != "closure_kwargs"}
         self.closure_kwargs = (request.closure_kwargs or {}) | (request.settings.get("closure_kwargs") or {})
@@ -66,10 +68,14 @@ class Optimizer(Protocol):
     Attributes:
         name: For the report.
         accepts: The `optimizer_kwargs` that it takes, or None for any.
+        loss: For the report, how it computes the loss if that is not by the problem's objective.
+        needs_restarts: False for one that gives way where others fail. It is tried before BoTorch's loop of attempts.
     """
 
     name: str
     accepts: tuple[str, ...] | None
+    loss: str = ""
+    needs_restarts: bool = True
 
     def applies(self, problem: Problem) -> bool:
         """Tell whether it is right for the problem. Under a process group, all ranks must get the same answer."""

@@ -13,7 +13,7 @@ from torch.nn import ModuleList
 
 from safefit._core.errors import warn
 from safefit._gp.arguments import check_settings
-from safefit._gp.optimizers.base import Problem
+from safefit._gp.optimizers.base import GiveWay, Problem
 from safefit._gp.optimizers.best import BestPoint
 from safefit._gp.optimizers.select import applicable, optimize
 from safefit._gp.upstream.fitting import fit_with_restarts
@@ -24,6 +24,8 @@ from safefit._torch.state import restore, snapshot
 
 def fit_with_retries(problem: Problem) -> None:
     """Fit, with BoTorch's restarts from the priors; then in float64; then keep the best stalled attempt."""
+    if _fit_without_restarts(problem):
+        return
     optimizer, view, attempts = next(applicable(problem)), problem.view, _Attempts(problem)
     check_settings(problem.settings, optimizer.accepts, optimizer.name)
     may_upcast = problem.objective is not None and view.can_upcast
@@ -34,10 +36,28 @@ def fit_with_retries(problem: Problem) -> None:
             raise
     try:
         problem.training.upcast(view)
+        problem.ruled_out.clear()
         _Attempts(problem).run(accept_stalled=True)
     except Exception:
         problem.training.convert(view, torch.float64, torch.float32)
         raise
+
+
+def _fit_without_restarts(problem: Problem) -> bool:
+    """Try the optimisers that look after the model themselves. A small fit would notice the time of BoTorch's loop."""
+    if problem.ranks.size > 1 or problem.request.retry_options:
+        return False
+    for optimizer in itertools.takewhile(lambda each: not each.needs_restarts, applicable(problem)):
+        try:
+            optimize(problem, optimizer)
+            return True
+        except GiveWay:
+            problem.ruled_out.add(type(optimizer))
+        except KeyboardInterrupt:
+            problem.checkpointer.save_after_interrupt()
+            problem.view.modules().eval()
+            raise
+    return False
 
 
 class _Attempts:

@@ -3,12 +3,13 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
 from safefit._gp.optimizers.botorch_lbfgs import BoTorchLBFGS
 from safefit._gp.optimizers.closed_form import ClosedForm
 from safefit._gp.optimizers.lbfgs import LBFGS
+from safefit._gp.optimizers.newton.on_arrays import ArrayNewton
 from safefit._gp.optimizers.scaled_lbfgs import ScaledLBFGS
 from safefit._gp.optimizers.stochastic import Stochastic
 from safefit._gp.optimizers.user_routine import UserRoutine
@@ -16,21 +17,35 @@ from safefit._torch.distributed import RankStopped
 from safefit._torch.results import OptimizationResult, OptimizationStatus
 
 # In order of preference. The last applies to any problem, and never gives way.
-OPTIMIZERS: tuple[type[Optimizer], ...] = (UserRoutine, ClosedForm, Stochastic, BoTorchLBFGS, LBFGS, ScaledLBFGS)
+OPTIMIZERS: tuple[type[Optimizer], ...] = (
+    UserRoutine,
+    ClosedForm,
+    Stochastic,
+    ArrayNewton,
+    BoTorchLBFGS,
+    LBFGS,
+    ScaledLBFGS,
+)
 
 
 def applicable(problem: Problem) -> Iterator[Optimizer]:
     """Yield the optimisers for a problem. Each is asked only once the one before has given way."""
-    return (optimizer for kind in OPTIMIZERS if (optimizer := kind()).applies(problem))
+    return (
+        optimizer for kind in OPTIMIZERS if kind not in problem.ruled_out and (optimizer := kind()).applies(problem)
+    )
 
 
-def optimize(problem: Problem) -> object:
-    """Make one attempt, enter it in the report, and return the optimiser's result."""
+def optimize(problem: Problem, only: Optimizer | None = None) -> object:
+    """Make one attempt, enter it in the report, and return the optimiser's result.
+
+    Raises:
+        GiveWay: If `only` does.
+    """
     run, steps_before, outcome = problem.run, problem.run.steps, Outcome(None)
     # Each rank draws its own restart from the priors, and a timeout or a callback may stop only one.
     problem.training.share_state()
     try:
-        outcome = _run_first(problem)
+        outcome = _run_first(problem, applicable(problem) if only is None else [only])
         first, _ = problem.ranks.stop()
     except RankStopped as stopped:
         first = stopped.rank
@@ -42,15 +57,15 @@ def optimize(problem: Problem) -> object:
     return result
 
 
-def _run_first(problem: Problem) -> Outcome:
-    for optimizer in applicable(problem):
+def _run_first(problem: Problem, optimizers: Iterable[Optimizer]) -> Outcome:
+    for optimizer in optimizers:
         try:
             with contextlib.suppress(GiveWay):
                 return optimizer.run(problem)
         finally:
-            loss = "your closure" if problem.objective is None else problem.objective.strategy
+            loss = optimizer.loss or ("your closure" if problem.objective is None else problem.objective.strategy)
             problem.run.strategy = f"{loss}, {optimizer.name}"
-    raise AssertionError("The last optimiser gave way.")
+    raise GiveWay
 
 
 def _status_of(result: OptimizationResult) -> str:

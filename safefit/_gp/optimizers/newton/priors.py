@@ -12,9 +12,11 @@ from scipy.special import gammaln
 from torch import Tensor
 from torch.nn import Module
 
+from safefit._gp.optimizers.newton.graphs import is_same
 from safefit._gp.optimizers.newton.space import Block, Space, as_array
 from safefit._gp.optimizers.newton.trust_region import Array
 from safefit._gp.upstream.parameters import prior_transform
+from safefit._gp.upstream.threads import evaluation_lock
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 Coefficients = tuple[Array | float, ...]
@@ -45,8 +47,11 @@ class Priors:
 
     def curvature(self, point: Array) -> Array:
         """Compute the second derivative of the priors in the `table` by each coordinate."""
-        space, values = self._space, self._space.values_at(point)
-        return tabulated(self.table, point, values, np.where(space.is_log, values, space.scale), space.is_log)[1]
+        values = self._space.values_at(point)
+        return _derivatives(self.table, point, values, self._space.slopes(values), self._space.is_log)[1]
+
+    def of_member(self, coordinates: np.ndarray, batch: tuple[int, ...], member: int) -> "MemberPriors":
+        return MemberPriors(self._space, self.table, self.others, coordinates, batch, member)
 
     def _tabulate(self, registered: Registered) -> bool:
         module, prior, closure = registered
@@ -69,33 +74,90 @@ class Priors:
         """Find the parameter whose value a closure returns: it must come from the same operations, and be equal."""
         given = closure(module)
         for block in self._space.blocks.values():
-            if block.parameter.shape == given.shape and block.module is module:
-                value = block.value()
-                if given is value or (_same_graph(given.grad_fn, value.grad_fn) and torch.equal(given, value)):
-                    return block
+            if block.module is module and block.parameter.shape == given.shape and is_same(given, block.value()):
+                return block
         return None
 
 
-def tabulated_loss(table: Array, point: Array, values: Array) -> float:
-    constant, of_log, of_log_squared, of_value, of_square = table
-    return float(constant.sum() + (of_log + of_log_squared * point) @ point + (of_value + of_square * values) @ values)
+class MemberPriors:
+    """The priors of one model of a batch, over its own coordinates. Those outside the table move the model."""
+
+    def __init__(
+        self,
+        space: Space,
+        table: Array,
+        others: list[Registered],
+        coordinates: np.ndarray,
+        batch: tuple[int, ...],
+        member: int,
+    ) -> None:
+        self._space, self._coordinates, self._batch, self._member = space, coordinates, batch, member
+        self._table, self._is_log, self._others = table[:, coordinates], space.is_log[coordinates], others
+        self._constant, self._whole = float(self._table[0].sum()), space.start.copy()
+        self._pending: list[tuple[Tensor, ...]] = []
+
+    def loss(self, point: Array, values: Array) -> float:
+        _, of_log, of_log_squared, of_value, of_square = self._table
+        loss = self._constant + (of_log + of_log_squared * point) @ point + (of_value + of_square * values) @ values
+        if not self._others:
+            return loss
+        self._whole[self._coordinates] = point
+        self._space.write(self._whole)
+        try:
+            with evaluation_lock(), torch.enable_grad():
+                self._pending = [self._term(*each) for each in self._others]
+        except (ValueError, torch.linalg.LinAlgError):  # Outside a prior's support.
+            return math.inf
+        return loss + sum(float(term.detach()) for _, _, term in self._pending)
+
+    def add_derivatives(self, point: Array, values: Array, slopes: Array, gradient: Array, curvature: Array) -> None:
+        """Add those at the point of the last `loss`."""
+        first, second = _derivatives(self._table, point, values, slopes, self._is_log)
+        gradient += first
+        curvature.ravel()[:: len(point) + 1] += second
+        raw_slopes = self._space.raw_slopes(self._whole) if self._others else slopes
+        for subject, copy, term in self._pending:
+            if term.requires_grad and subject.requires_grad:
+                first, second = self._gauss_newton(subject, copy, term, raw_slopes)
+                gradient += first
+                curvature += second
+
+    def _term(self, module: Module, prior: priors.Prior, closure: Callable[[Module], Tensor]) -> tuple[Tensor, ...]:
+        """Compute what a prior is placed on, a copy of that with no graph, and this model's loss from the copy."""
+        copy = (subject := closure(module)).detach().requires_grad_()
+        term = prior.log_prob(copy)
+        # As the MLL does, this takes the first dimensions of the term for those of the batch.
+        by_model = term.reshape(*term.shape[: len(self._batch)], -1).sum(-1).expand(self._batch)
+        return subject, copy, -by_model.reshape(-1)[self._member]
+
+    @torch.enable_grad()
+    def _gauss_newton(self, subject: Tensor, copy: Tensor, term: Tensor, raw_slopes: Array) -> tuple[Array, Array]:
+        """Compute a prior's gradient, and its curvature as if its subject were linear in the coordinates."""
+        (pull,) = torch.autograd.grad(term, copy, create_graph=True, materialize_grads=True)
+        used = as_array(pull).ravel().nonzero()[0]
+        parameters = [block.parameter for block in self._space.blocks.values()]
+        jacobian = (_jacobian(subject, used, parameters) * raw_slopes)[:, self._coordinates]
+        values, vectors = np.linalg.eigh(np.nan_to_num(_jacobian(pull, used, [copy])[:, used]))
+        root = (vectors * np.sqrt(np.abs(values))).T @ jacobian
+        return as_array(pull).ravel()[used] @ jacobian, root.T @ root
 
 
-def tabulated(table: Array, point: Array, values: Array, slopes: Array, is_log: np.ndarray) -> tuple[Array, Array]:
-    """Compute the gradient and the diagonal curvature. `slopes` are the derivatives of the values by the point."""
+def _jacobian(output: Tensor, entries: np.ndarray, inputs: list[Tensor]) -> Array:
+    """Differentiate some entries of a flattened tensor by the flattened inputs."""
+    edges = np.cumsum([0, *(each.numel() for each in inputs)])
+    jacobian, flat = np.zeros((len(entries), edges[-1])), output.reshape(-1)
+    for row, entry in zip(jacobian, entries.tolist() if output.requires_grad else (), strict=False):
+        for index, found in enumerate(torch.autograd.grad(flat[entry], inputs, retain_graph=True, allow_unused=True)):
+            if found is not None:
+                row[edges[index] : edges[index + 1]] = as_array(found).ravel()
+    return jacobian
+
+
+def _derivatives(table: Array, point: Array, values: Array, slopes: Array, is_log: np.ndarray) -> tuple[Array, Array]:
     _, of_log, of_log_squared, of_value, of_square = table
     through_value = (of_value + 2 * of_square * values) * slopes
     curvature = 2 * (of_log_squared + of_square * slopes * slopes) + np.maximum(through_value, 0) * is_log
     return of_log + 2 * of_log_squared * point + through_value, curvature
-
-
-def _same_graph(first: torch.autograd.graph.Node | None, second: torch.autograd.graph.Node | None) -> bool:
-    if first is None or second is None or type(first) is not type(second):
-        return False
-    if not first.next_functions:
-        return first is second
-    pairs = zip(first.next_functions, second.next_functions, strict=False)
-    return all((a is None and b is None) or _same_graph(a, b) for (a, _), (b, _) in pairs)
 
 
 def _gaussian(location: Array | float, scale: Array) -> Coefficients:

@@ -11,6 +11,8 @@ from safefit._torch.results import OptimizationStatus, make_result
 
 NAME = "trust-region Newton"
 SETTINGS = ("parameters", "bounds", "callback", "timeout_sec")
+# With more, as in a deep kernel, the matrix of second derivatives costs more than it saves.
+MOST_COORDINATES = 256
 
 
 def is_left_to_safefit(problem: Problem) -> bool:

@@ -24,11 +24,21 @@ from safefit._torch.minimize import Bounds
 _FURTHEST = 40.0
 # A transform reaches its bound only at infinity, so the search stops short of it by this share.
 _MARGIN = {torch.float64: 1e-6, torch.float32: 1e-4}
+_BENDING = 0.7
 
 
 def as_array(tensor: Tensor) -> Array:
     """Read a tensor on the host, in float64. The result may share its memory."""
     return tensor.detach().cpu().numpy().astype(np.float64, copy=False)
+
+
+def bending(gradient: Array, is_log: np.ndarray) -> Array:
+    """Estimate the diagonal curvature that the information leaves out, from the likelihood's own gradient.
+
+    As a value goes to zero or to infinity, the loss levels off as an exponential of its logarithm. The information
+    vanishes there, and the second derivative is about as large as the first.
+    """
+    return _BENDING * np.abs(gradient) * is_log
 
 
 class Block(NamedTuple):
@@ -48,7 +58,38 @@ class Block(NamedTuple):
         return self.parameter if self.constraint is None else self.constraint.transform(self.parameter)
 
 
-class Space:
+class Chart:
+    """Coordinates for values between `least` and `most`: logarithms where `is_log`, and else multiples of `scale`.
+
+    Attributes:
+        lower, upper: The bounds on the coordinates.
+    """
+
+    def __init__(self, is_log: np.ndarray, scale: Array, least: Array, most: Array) -> None:
+        self.is_log, self.scale, self.least, self.most = is_log, scale, least, most
+        self.lower, self.upper = self.point_at(least), self.point_at(most)
+
+    def part(self, coordinates: np.ndarray) -> "Chart":
+        if len(coordinates) == len(self.scale):
+            return self
+        return Chart(*(each[coordinates] for each in (self.is_log, self.scale, self.least, self.most)))
+
+    def point_at(self, values: Array) -> Array:
+        """Find the nearest point inside the bounds."""
+        values = np.minimum(np.maximum(values, self.least), self.most)
+        logarithms = np.log(np.minimum(np.maximum(values, math.exp(-_FURTHEST)), math.exp(_FURTHEST)))
+        return np.where(self.is_log, logarithms, values / self.scale)
+
+    def values_at(self, point: Array) -> Array:
+        values = np.exp(point, out=point * self.scale, where=self.is_log)
+        return np.minimum(np.maximum(values, self.least), self.most)  # exp(log(bound)) may be just outside it.
+
+    def slopes(self, values: Array) -> Array:
+        """Differentiate the values by their coordinates."""
+        return np.where(self.is_log, values, self.scale)
+
+
+class Space(Chart):
     """The flattened coordinates of some of an MLL's parameters.
 
     Args:
@@ -56,8 +97,8 @@ class Space:
 
     Attributes:
         blocks: By the id of the parameter.
-        start: Where the model was when this was made, moved inside `lower` and `upper`.
-        is_log: Which coordinates are logarithms. The others are values divided by `scale`.
+        found: The values that the model had when this was made.
+        start: The nearest point to those.
 
     Raises:
         NotImplementedError: If a parameter is not the MLL's, or is under two constraints.
@@ -69,27 +110,16 @@ class Space:
     ) -> None:
         self.blocks = _blocks_of(mll, parameters)
         self._before = [block.parameter.clone() for block in self.blocks.values()]
-        size = sum(block.parameter.numel() for block in self.blocks.values())
-        values, lower, upper, self.scale = np.empty(size), np.empty(size), np.empty(size), np.ones(size)
+        values, least, most, scale = np.ones((4, sum(block.parameter.numel() for block in self.blocks.values())))
         given = {id(parameters[name]): pair for name, pair in (bounds or {}).items() if name in parameters}
         for key, block in self.blocks.items():
             span, shape = block.span, block.parameter.shape
             values[span] = as_array(block.value()).ravel()
-            lower[span].reshape(shape)[...], upper[span].reshape(shape)[...] = _limits_of(block, given.get(key))
+            least[span].reshape(shape)[...], most[span].reshape(shape)[...] = _limits_of(block, given.get(key))
             if isinstance(block.module, Mean):
-                self.scale[span] = _scale_of_mean(mll, block, values[span])
-        self.is_log = (lower >= 0) & (values > 0) | (lower > 0)
-        self.lower, self.upper = self.point_at(lower), self.point_at(upper)
-        self.start = np.minimum(np.maximum(self.point_at(values), self.lower), self.upper)
-        self._least, self._most = lower, upper
-
-    def point_at(self, values: Array) -> Array:
-        logarithms = np.log(np.minimum(np.maximum(values, math.exp(-_FURTHEST)), math.exp(_FURTHEST)))
-        return np.where(self.is_log, logarithms, values / self.scale)
-
-    def values_at(self, point: Array) -> Array:
-        values = np.exp(point, out=point * self.scale, where=self.is_log)
-        return np.minimum(np.maximum(values, self._least), self._most)  # exp(log(bound)) may be just outside it.
+                scale[span] = _scale_of_mean(mll, block, values[span])
+        super().__init__((least >= 0) & (values > 0) | (least > 0), scale, least, most)
+        self.found, self.start = values, self.point_at(values)
 
     @torch.no_grad()
     def write(self, point: Array) -> None:
@@ -108,7 +138,7 @@ class Space:
     @torch.enable_grad()
     def raw_slopes(self, point: Array) -> Array:
         """Differentiate each raw parameter by its coordinate. The model must be at `point`."""
-        slopes = np.where(self.is_log, self.values_at(point), self.scale)
+        slopes = self.slopes(self.values_at(point))
         if blocks := [block for block in self.blocks.values() if block.is_transformed]:
             found = torch.autograd.grad([b.value().sum() for b in blocks], [b.parameter for b in blocks])
             for block, slope in zip(blocks, found, strict=True):

@@ -13,7 +13,8 @@ Array = NDArray[np.float64]
 TOLERANCE = 1e-6
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 1.0, 8.0, 1e-7
 _MOST_STEPS = 500
-_SECANT_WITHIN = 1.0
+# The curvature is corrected to agree with this many of the last steps, as long as they were this short.
+_SECANTS, _SECANT_WITHIN = 3, 1.0
 
 
 class Surface(Protocol):
@@ -107,7 +108,8 @@ class _Model:
     """The quadratic model: the surface's curvature, corrected by what the changes of the gradient show."""
 
     def __init__(self, gradient: Array, curvature: Array | None) -> None:
-        self.gradient = gradient
+        self.gradient, self._curvature = gradient, curvature
+        self._secants: list[tuple[Array, Array]] = []
         self.hessian = np.eye(len(gradient)) * math.sqrt(gradient @ gradient) if curvature is None else curvature
 
     def gain(self, step: Array) -> float:
@@ -118,7 +120,13 @@ class _Model:
         if curvature is None:
             self.hessian = _bfgs(self.hessian, step, change)
         else:
-            self.hessian = _bfgs(curvature, step, change) if step @ step < _SECANT_WITHIN else curvature
+            if self._curvature is not None:  # The change shows the curvature halfway along the step, not at its end.
+                change = change + (curvature - self._curvature) @ step / 2
+            self._secants = [*self._secants, (step, change)][-_SECANTS:] if step @ step < _SECANT_WITHIN**2 else []
+            self.hessian = curvature
+            for secant in self._secants:
+                self.hessian = _bfgs(self.hessian, *secant)
+        self._curvature = curvature
 
 
 def _bfgs(hessian: Array, step: Array, change: Array) -> Array:

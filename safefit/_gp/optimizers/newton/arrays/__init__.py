@@ -1,0 +1,1 @@
+"""The loss of a small exact GP and its derivatives in closed form, on NumPy arrays in float64."""

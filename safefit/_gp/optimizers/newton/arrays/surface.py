@@ -1,0 +1,107 @@
+"""The loss of one model of a batch, its gradient and its average-information matrix, from LAPACK."""
+
+import math
+
+import numpy as np
+from scipy.linalg import lapack
+
+from safefit._gp.optimizers.newton.arrays.base import Derivatives, Index, Inputs, Layout
+from safefit._gp.optimizers.newton.arrays.kernels import term_of
+from safefit._gp.optimizers.newton.arrays.reading import Reading
+from safefit._gp.optimizers.newton.arrays.warp import Warp
+from safefit._gp.optimizers.newton.priors import Priors
+from safefit._gp.optimizers.newton.space import Space, bending
+from safefit._gp.optimizers.newton.trust_region import Array, Surface
+
+# Matrices that a term may make for a moment, and arrays of the size of the features and of the images.
+_PASSING_MATRICES, _PASSING_ROWS = 2, 12
+_ROUNDINGS = 1000
+
+
+class ArraySurface(Surface):
+    """The loss in the MLL's unit, nats a row, over this model's `coordinates` of the space.
+
+    Making it touches no large array.
+
+    Args:
+        member: Its index in the flattened batch.
+        rows: Those to use, if not all. The priors keep their full weight.
+
+    Attributes:
+        chart: The part of the space that is this model's.
+        bytes: The peak of an evaluation.
+
+    Raises:
+        NotImplementedError: If a part of the model has no closed form.
+    """
+
+    def __init__(
+        self, reading: Reading, space: Space, priors: Priors, member: int = 0, rows: Index | None = None
+    ) -> None:
+        layout, warping = Layout(space, reading.batch, member), reading.warping
+
+        def own(array: Array, event_dimensions: int) -> Array:
+            part = layout.own(array, event_dimensions)
+            return part if rows is None else part[..., rows]
+
+        self.coordinates, self.chart = layout.coordinates, space.part(layout.coordinates)
+        self.inputs = inputs = Inputs(layout, own(reading.x, 2).copy(), warping.features if warping else [])
+        self._warp = None if warping is None else Warp(warping.module, inputs, own(warping.x, 2))
+        self._kernel = term_of(reading.kernel, inputs, np.arange(len(inputs.x)))
+        self._factor, self._scratch = inputs.matrix(), (inputs.matrix(), inputs.matrix())
+        noises = [(layout.slot(module, "raw_noise", 1), own(masks, 2)) for module, masks in reading.noises]
+        means = [(layout.slot_of(key), own(design, 2)) for key, design in reading.design.items()]
+        self._frozen, count = np.array(layout.frozen), len(self.coordinates) + len(layout.frozen)
+        self._masks, self._design = np.zeros((2, count, inputs.rows))
+        for matrix, parts in ((self._masks, noises), (self._design, means)):
+            for slot, part in parts:
+                if len(part) != slot.stop - slot.start:
+                    raise NotImplementedError("the noise or the mean has another shape than expected")
+                matrix[slot] += part
+        self._fixed_noise, self.residual = own(reading.fixed_noise, 1), own(reading.residual, 1)
+        self._found = np.concatenate([space.found[self.coordinates], self._frozen])
+        self._priors = priors.of_member(self.coordinates, reading.batch, member)
+        vectors = _PASSING_ROWS * (count + len(inputs.x))
+        self.bytes = int(8 * inputs.rows * ((inputs.matrices + _PASSING_MATRICES) * inputs.rows + vectors))
+
+    def loss(self, point: Array) -> float:
+        own = self.chart.values_at(point)
+        self._point, self._values = point, own
+        values, matrix = np.concatenate([own, self._frozen]) if len(self._frozen) else own, self._factor
+        if self._warp is not None:
+            self._warp.apply(values)
+        matrix[...] = self._kernel.value(values)
+        diagonal = matrix.ravel()[:: len(matrix) + 1]
+        diagonal += values @ self._masks + self._fixed_noise
+        self._variances = diagonal.copy()
+        # LAPACK reads the transpose, which is the same matrix, in place.
+        if lapack.dpotrf(matrix.T, lower=1, clean=1, overwrite_a=1)[1]:
+            return math.inf
+        residual = self.residual - (values - self._found) @ self._design
+        self._alpha = lapack.dpotrs(matrix.T, residual, lower=1)[0]
+        nats = residual @ self._alpha / 2 + np.log(diagonal).sum() + self._priors.loss(point, own)
+        return float(nats / len(matrix) + math.log(2 * math.pi) / 2)
+
+    def derivatives(self) -> tuple[Array, Array]:
+        triangle, alpha, count, rows = self._factor, self._alpha, len(self._point), len(self._alpha)
+        lapack.dpotri(triangle.T, lower=1, overwrite_c=1)
+        diagonal = triangle.ravel()[:: rows + 1]
+        self._sensitivity = float(self._variances @ (diagonal + alpha * alpha)) / rows
+        diagonal *= 0.5
+        out = Derivatives(len(self._masks), triangle, alpha, self._scratch)
+        self._kernel.derive(1.0, out)
+        slopes, masks, design = self.chart.slopes(self._values), self._masks[:count], self._design[:count]
+        images = out.images[:count] + masks * alpha
+        gradient = (out.traces[:count] + masks @ diagonal - (0.5 * images + design) @ alpha) * slopes
+        images += math.sqrt(2) * design
+        images *= slopes[:, None]
+        half = images @ triangle @ images.T
+        curvature = (half + half.T) / 2
+        curvature.ravel()[:: count + 1] += bending(gradient, self.chart.is_log)
+        self._priors.add_derivatives(self._point, self._values, slopes, gradient, curvature)
+        return gradient / rows, curvature / rows
+
+    def rounding(self, epsilon: float) -> float:
+        """Bound how far GPyTorch's loss may be off near the last `derivatives`, in a precision with this epsilon."""
+        # A distance near zero is the root of its rounding error, which a kernel with a cusp passes on.
+        return _ROUNDINGS * self._sensitivity * (math.sqrt(epsilon) if self.inputs.has_cusp else epsilon)
