@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from safefit._core.backoff import is_out_of_memory
 from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.host import HOST, HOST_MARGIN, HOST_SLACK
 from safefit._core.memory.pool import Pool
@@ -62,6 +63,10 @@ class Probe:
         """The bytes of the tensors that the trials have left alive, with no slack."""
         return self._tracker.live
 
+    def times_that_fit(self, peak: int) -> float:
+        """Say how many times the tensors of work with this peak would fit."""
+        return (self._limit - self._base) / max(1, peak - self._base)
+
     def peak(self, work: Callable[[], object]) -> int:
         """Run `work` once, and return its peak. If it has to be stopped, raise MemoryBudgetError."""
         peak, finished = self._run(work)
@@ -104,7 +109,7 @@ class Probe:
         curve, size = _Curve(), min(start, wanted)
         while True:
             self._tracker.total = 0
-            peak, finished = self._run(lambda: work(size))  # noqa: B023
+            peak, finished = self._run(lambda: work(size), bool(curve.sizes))  # noqa: B023
             curve.add(size, peak, self._tracker.total) if finished else curve.stop_at(size, peak)
             if not curve.sizes:
                 return curve
@@ -121,7 +126,7 @@ class Probe:
             if size == last or (size < _LEAST_GAIN * last and size < wanted and not steep):
                 return curve
 
-    def _run(self, work: Callable[[], object]) -> tuple[float, bool]:
+    def _run(self, work: Callable[[], object], can_fall_back: bool = False) -> tuple[float, bool]:
         """Return the peak and True, or a generous guess at it and False."""
         self._tracker.peak = self._tracker.live
         try:
@@ -129,6 +134,11 @@ class Probe:
                 work()
         except CeilingReached as stop:
             return _UNSEEN_SHARE * stop.reached + _UNSEEN_ARRAYS * stop.pending, False
+        except Exception as error:
+            # Less is free than the budget said. If a smaller size has run, the climb can end there.
+            if not (can_fall_back and is_out_of_memory(error) and self._pool.is_healthy()):
+                raise
+            return _UNSEEN_SHARE * self._tracker.ceiling, False
         finally:
             if self._pool is HOST and self._tracker.peak > self._tracker.ceiling / 8:
                 HOST.trim()  # The holes that one size leaves do not fit the next.

@@ -8,6 +8,7 @@ from gpytorch.models import ExactGP
 
 from safefit._core.run import Run
 from safefit._gp.exact.planner import Planner
+from safefit._gp.posterior.refactoring import Refactoring
 from safefit._gp.solvers.base import Solver
 
 _SOLVE_COPIES = 3
@@ -30,13 +31,14 @@ class Factors:
     Attributes:
         moments: What the model's calls are to compute. It may change between any two of them.
         row_bytes: What the solves take for each test point, beyond what `Moments.MEAN` takes.
-        is_ready: Whether `prepare` has made factors, which then cost a later call nothing.
+        is_ready: Whether `prepare` has made factors.
     """
 
     def __init__(self, model: ExactGP, planner: Planner) -> None:
         self.model, self.planner = model, planner
         survey = planner.solver.model
         self.row_bytes = _SOLVE_COPIES * survey.matrices * survey.size * survey.outputs * survey.itemsize
+        self.row_bytes *= planner.solver.tiling is not None
         self.moments, self.is_ready = Moments.JOINT, False
 
     @classmethod
@@ -45,10 +47,21 @@ class Factors:
         return True
 
     @property
+    def is_final(self) -> bool:
+        """Whether they are made, and no other budget could lead to better ones. They then cost a call nothing."""
+        return self.is_ready and self.planner.solver.is_exact and not self.repeated_bytes
+
+    @property
     def held_bytes(self) -> int:
-        """What this call cannot use for test points. It is read before `prepare`."""
+        """What this call cannot use for test points, read before `prepare`. GPyTorch's own caches are measured."""
         solver = self.planner.solver
-        return 0 if self.is_ready and solver.is_exact else solver.bytes - solver.transient_bytes
+        is_free = self.is_final or self.repeated_bytes or solver.tiling is None
+        return 0 if is_free else solver.bytes - solver.transient_bytes
+
+    @property
+    def repeated_bytes(self) -> int:
+        """What is made again for each chunk of variances, and freed before the next GP's turn."""
+        return self.planner.solver.bytes if isinstance(self.planner.solver, Refactoring) else 0
 
     def prepare(self, run: Run) -> None:
         """Make the factors and set `is_ready`. The model is in evaluation mode, and gradients are off."""

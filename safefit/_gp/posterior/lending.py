@@ -11,9 +11,12 @@ from safefit._core.errors import MemoryBudgetError
 from safefit._core.run import Run
 from safefit._gp.posterior.cache import Keepsake
 from safefit._gp.posterior.factors import Factors, Moments
+from safefit._gp.posterior.refactoring import Refactoring
 from safefit._gp.posterior.select import factors_for
 from safefit._gp.upstream.caches import drop_caches, is_variational_fantasy
 from safefit._gp.upstream.models import training_tensors
+
+_SHARE_IN_TURNS = 0.75  # The rest is for test points: with few of them in a chunk, the factors are made too often.
 
 
 class Loan:
@@ -26,6 +29,7 @@ class Loan:
     def __init__(self, factors: list[Factors], run: Run) -> None:
         self.factors, self._run = factors, run
         self.held_bytes = sum(each.held_bytes for each in factors)
+        self.held_bytes += max((each.repeated_bytes for each in factors), default=0)
 
     def compute(self, moments: Moments) -> None:
         """Choose how much of the posterior the model's next calls compute."""
@@ -98,18 +102,11 @@ def evaluating(*modules: Module | None) -> Iterator[None]:
 
 
 def _prepared(members: list[ExactGP], keepsakes: list[Keepsake], run: Run, budget: int) -> Loan:
-    """Plan all the factors before any is made. Those still to be made share the budget by their numbers of rows."""
-    unsettled = [pair for pair in zip(members, keepsakes, strict=True) if not _is_settled(pair[1].factors)]
-    rows = sum(member.train_targets.numel() for member, _ in unsettled)
-    for member, keepsake in unsettled:
-        share = member.train_targets.numel() / rows
-        try:
-            planned = factors_for(member, int(budget * share))
-        except MemoryBudgetError as error:
-            needed = int(error.needed / share * run.budget / budget) + 1
-            raise MemoryBudgetError(needed, run.budget or 0, error.remedy) from None
-        if not _is_as_good(keepsake.factors, planned):
-            keepsake.factors = planned
+    """Plan all the factors before any is made."""
+    unsettled = {member: kept for member, kept in zip(members, keepsakes, strict=True) if not (kept.factors and kept.factors.is_final)}
+    for kept, planned in zip(unsettled.values(), _planned(list(unsettled), budget, run), strict=True):
+        if not _is_as_good(kept.factors, planned):
+            kept.factors = planned
     loan = Loan([keepsake.factors for keepsake in keepsakes if keepsake.factors], run)
     loan.compute(Moments.JOINT)
     for factors in loan.factors:
@@ -120,9 +117,39 @@ def _prepared(members: list[ExactGP], keepsakes: list[Keepsake], run: Run, budge
     return loan
 
 
-def _is_settled(factors: Factors | None) -> bool:
-    """Tell whether no other budget could lead to better factors than these, or to cheaper ones."""
-    return factors is not None and factors.is_ready and factors.planner.solver.is_exact
+def _planned(members: list[ExactGP], budget: int, run: Run) -> list[Factors]:
+    """Share the budget by the members' numbers of rows. If that is too little for exact factors, they take turns."""
+    assert run.budget is not None
+    rows = sum(member.train_targets.numel() for member in members)
+    together, refusal = [], None
+    for member in members:
+        share = member.train_targets.numel() / rows
+        try:
+            together.append(factors_for(member, int(budget * share)))
+        except MemoryBudgetError as error:
+            needed = max(int(error.needed / share * run.budget / budget) + 1, refusal.needed if refusal else 0)
+            refusal = MemoryBudgetError(needed, run.budget, error.remedy)
+    falls_back = refusal is not None or any(each.planner.fallbacks() for each in together)
+    if falls_back and (in_turns := _in_turns(members, int(_SHARE_IN_TURNS * budget))):
+        return in_turns
+    if refusal is not None:
+        raise refusal
+    return together
+
+
+def _in_turns(members: list[ExactGP], budget: int) -> list[Factors] | None:
+    planned = []
+    for member in members:
+        try:
+            factors = factors_for(member, len(members) * budget * member.train_targets.shape[:-1].numel())
+        except MemoryBudgetError:
+            return None
+        solver = Refactoring.within(factors.planner.solver.model, budget)
+        if solver is None or not type(factors).serves(member, solver):
+            return None
+        factors.planner.solver = solver
+        planned.append(type(factors)(member, factors.planner))
+    return planned
 
 
 def _is_as_good(kept: Factors | None, planned: Factors) -> bool:

@@ -17,6 +17,8 @@ from safefit._core.memory.host import HOST, HOST_SLACK
 from safefit._core.memory.sizes import GIB, MIB, Limit
 from safefit._core.reporting.results import Prediction
 from safefit._core.run import Run
+from safefit._gp.posterior.chunks import ChunkedPrediction
+from safefit._gp.upstream.interruptions import active_dims_kept
 from safefit._gp.posterior.factors import Moments
 from safefit._gp.posterior.inputs import Inputs
 from safefit._gp.posterior.lending import Loan, evaluating, lent_factors
@@ -28,10 +30,6 @@ from safefit._gp.upstream.wrappers import warn_if_inside_transforms
 from safefit._torch.accelerator import pool_of, preserved_random_state
 from safefit._torch.probing import Growth, growth_of
 from safefit._torch.solves import SolveGuard, chunked_solves
-
-# Larger chunks are no faster, unless what every chunk repeats is larger still.
-_AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 12 * MIB, GIB
-_FEWEST_EFFICIENT_ROWS = 256
 
 
 @process_settings_kept()
@@ -57,24 +55,26 @@ def predict_gp(
         evaluating(model, inner, likelihood),
         lent_factors(model, run) as loan,
     ):
-        results = _in_chunks(_Moments(model, likelihood if noisy else None, noisy, loan), inputs, variance, run)
+        moments = _Moments(model, likelihood if noisy else None, noisy, variance, loan)
+        results = ChunkedPrediction(moments, inputs, loan, run, device, moments.trials_are_exact).moments(is_ensemble(model))
     return Prediction(results[0], results[1] if variance else None)
 
 
 class _Moments:
-    def __init__(self, model: GPyTorchModule, likelihood: Likelihood, noisy: bool, loan: Loan) -> None:
+    def __init__(self, model: GPyTorchModule, likelihood: Likelihood, noisy: bool, variance: bool, loan: Loan) -> None:
         self.model, self.loan = model, loan
         self._likelihood, self._noisy = likelihood, noisy
         # The mean of a log-normal depends on the variance, and so does that of most observations.
         transforms = [getattr(module, "outcome_transform", None) for module in model.modules()]
         nonlinear = any(transform is not None and not is_linear(transform) for transform in transforms)
-        self._mean_needs_variance = nonlinear or (noisy and not loan.factors)
+        self._variance, self._solves = variance, variance or nonlinear or (noisy and not loan.factors)
+        self.trials_are_exact = not (self._solves and any(factors.row_bytes for factors in loan.factors))
 
-    def __call__(self, points: list[Tensor], variance: bool, trial: bool = False) -> list[Tensor]:
+    def __call__(self, points: list[Tensor], trial: bool) -> list[Tensor]:
         """Compute the mean, and the variance if asked. A trial has the right shapes, but skips the solves."""
-        solves = variance or self._mean_needs_variance
+        solves, variance = self._solves, self._variance
         self.loan.compute(Moments.MARGINAL if solves and not trial else Moments.MEAN)
-        with settings.skip_posterior_variances(not solves and not hasattr(self.model, "posterior")):
+        with active_dims_kept(self.model), settings.skip_posterior_variances(not solves and not hasattr(self.model, "posterior")):
             outputs = self._distributions(points)
             moments = [[getattr(output, name) for output in outputs] for name in ("mean", "variance")[: 1 + variance]]
         if isinstance(self.model, PlainList):  # BoTorch's members give a column already.
@@ -102,67 +102,3 @@ class _Moments:
         return likelihood(model(*points)) if self._noisy else model(*points)
 
 
-def _in_chunks(moments: _Moments, inputs: Inputs, variance: bool, run: Run) -> list[Tensor]:
-    shapes: dict[int, list[Tensor]] = {}
-
-    def trial(count: int, batched: bool = True) -> None:
-        shapes[count] = moments(inputs.trial(count, batched), variance, trial=True)
-
-    def measure() -> Growth:
-        if inputs.batch_shape and _treats_batches_as_rows(moments, inputs):
-            inputs.flatten()
-        trial(1)  # This fills the caches.
-        return growth_of(trial, 2)
-
-    def give_up() -> None:
-        raise run.ran_out("Free some memory.")
-
-    rows_before = inputs.rows
-    guard = SolveGuard(device := device_of(moments.model))
-    with preserved_random_state(device), chunked_solves(device.type != "cpu"):
-        growth = with_backoff(measure, give_up, run.pool)
-    small, large = shapes[2][0].shape, shapes[4][0].shape
-    axis = next(axis for axis in range(len(small)) if small[axis] != large[axis])
-    stretch = small[axis] // 2  # Some input transforms turn each point into several.
-    shape = (*small[:axis], stretch * inputs.rows, *small[axis + 1 :])
-    results = [torch.empty(shape, dtype=moment.dtype, device="cpu") for moment in shapes[2]]
-    chunks = Chunks(run, *_chunk_size(growth, moments, run))
-
-    def chunk(start: int, stop: int) -> list[Tensor]:
-        with guard.covering(size=stop - start):
-            return moments(inputs.chunk(start, stop), variance)
-
-    for start, parts in chunks.map(inputs.rows, chunk):
-        for result, part in zip(results, parts, strict=True):
-            result.narrow(axis, stretch * start, part.size(axis)).copy_(part.cpu())
-    if not inputs.is_flat:
-        return results
-    batch = list(range(len(inputs.batch_shape)))
-    results = [result.unflatten(axis, (*inputs.batch_shape, stretch * rows_before)) for result in results]
-    return [result.movedim([axis + index for index in batch], batch) for result in results]
-
-
-def _treats_batches_as_rows(moments: _Moments, inputs: Inputs) -> bool:
-    """Tell whether the model has no batch of its own for X's to broadcast with."""
-    if is_ensemble(moments.model):
-        return True
-    two, four = (moments(inputs.trial(count, batched=False), False, trial=True)[0] for count in (2, 4))
-    return len(two) != len(four)
-
-
-def _chunk_size(growth: Growth, moments: _Moments, run: Run) -> tuple[int, int]:
-    """Choose the rows of a chunk, and estimate and the bytes of one row."""
-    assert run.budget is not None
-    growth = growth._replace(linear=growth.linear + sum(factor.row_bytes for factor in moments.loan.factors))
-    held = moments.loan.held_bytes
-    spare = (run.budget - held) / (HOST_SLACK if run.pool is HOST else 1)
-    ample = max(_AMPLE_ON_HOST if run.pool is HOST else _AMPLE_ON_ACCELERATOR, 4 * growth.constant)
-    allowed = min(spare, max(ample, growth.at(_FEWEST_EFFICIENT_ROWS)))
-    # GPyTorch computes the covariance of each chunk with itself, which is waste once it outweighs the rest.
-    most = max(_FEWEST_EFFICIENT_ROWS, growth.linear / growth.quadratic if growth.quadratic else math.inf)
-    rows = 1
-    while rows < min(most, 2**20) and growth.at(more := math.ceil(1.2 * rows)) <= allowed:
-        rows = more
-    if growth.at(1) > run.budget:
-        raise MemoryBudgetError(int(growth.at(1)), run.budget, "Raise memory_limit or free some memory.")
-    return rows, int(growth.at(1))

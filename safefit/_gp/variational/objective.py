@@ -3,12 +3,15 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+import sys
+from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from gpytorch.mlls import MarginalLogLikelihood
-from gpytorch.settings import use_keops
+from gpytorch.mlls import DeepApproximateMLL, MarginalLogLikelihood
+from gpytorch.models.deep_gps import DeepGPLayer
+from gpytorch.settings import num_likelihood_samples, use_keops
 from gpytorch.utils.grid import ScaleToBounds
 from gpytorch.variational import (
     NNVariationalStrategy,
@@ -22,7 +25,9 @@ from safefit._core.run import Run
 from safefit._gp.loaders.batches import Batch, Batches
 from safefit._gp.loaders.targets import aligned_targets
 from safefit._gp.objective import Objective
-from safefit._gp.upstream.caches import scratch_copy
+from safefit._gp.upstream.caches import drop_caches, scratch_copy
+from safefit._gp.upstream.interruptions import active_dims_kept
+from safefit._core.errors import MemoryBudgetError
 from safefit._gp.upstream.models import training_tensors
 from safefit._gp.upstream.private import VariationalDistribution, VariationalStrategyBase, q_of
 from safefit._gp.upstream.view import ModelView
@@ -30,10 +35,9 @@ from safefit._gp.variational.noise import noise_applied, with_stored_noise
 from safefit._gp.variational.planning import FEWEST_ROWS, Footprint
 from safefit._torch.accelerator import preserved_random_state
 from safefit._torch.distributed import Ranks
-from safefit._torch.probing import growth_of
+from safefit._torch.probing import Probe, growth_of
 
-# With more inducing points a trial run is slow, and their matrices dwarf whatever else it would find.
-_MOST_INDUCING_FOR_A_TRIAL = 1024
+_STATE_COPIES = 3  # Of the parameters: an optimiser's two moments, and what a failed step goes back to.
 
 
 class VariationalObjective(Objective):
@@ -51,7 +55,7 @@ class VariationalObjective(Objective):
         self.footprint = _footprint_of(view)
         self.most_rows = self.footprint.rows_within(self.budget)
         self._batch: Batch | None = None
-        self._rows_tried = 0
+        self._rows_tried, self._most_samples = 0, sys.maxsize
         self._measured = self._was_split = self._shares_its_start = False
 
     @property
@@ -64,7 +68,11 @@ class VariationalObjective(Objective):
         rows = held[0].size(-2) if held else getattr(self.batches and self.batches.loader, "batch_size", None) or 1024
         details = f"{self.footprint.inducing:,} inducing points, batches of {rows:,} rows"
         details += f" in parts of up to {self.most_rows:,}" if rows > self.most_rows else ""
-        needed = self.footprint.bytes_for(min(rows, self.most_rows))
+        footprint, rows = self.footprint, min(rows, self.most_rows)
+        if _averages_samples(self.view):
+            samples = footprint.samples_within(self.budget, rows, num_likelihood_samples.value())
+            footprint, details = dataclasses.replace(footprint, samples=samples), f"{details}, {samples} samples at once"
+        needed = footprint.bytes_for(rows)
         return Plan("variational", details, self.run.pool.name, needed, self.budget)
 
     def next_batch(self) -> None:
@@ -110,22 +118,39 @@ class VariationalObjective(Objective):
             step_rows = self.batches.step_rows
         batch = batch and dataclasses.replace(batch, keywords={**batch.keywords, **kwargs})
         self.share_start(batch)
-        total = torch.zeros((), dtype=self.view.dtype, device=self.view.device)
         if batch is None:
-            return total
-        self._rows_tried = min(batch.rows, self.most_rows)
-        self._measure(batch)
+            return torch.zeros((), dtype=self.view.dtype, device=self.view.device)
+        if not self._measured and not self.has_neighbours:
+            measured = self._measured_backward(batch, weight, step_rows)
+            self._measured = True
+            return measured
+        return self._backward_in_parts(batch, weight, step_rows)
+
+    def _backward_in_parts(self, batch: Batch, weight: float, step_rows: int) -> Tensor:
+        total = torch.zeros((), dtype=self.view.dtype, device=self.view.device)
         if batch.rows > self.most_rows and not self._was_split:
             self._was_split = True
             if any(_mixes_rows(module) for module in self.view.modules().modules()):
                 self.run.fall_back("Batches are split to fit in memory, which changes what a step of this model sees.")
-        # Each part's loss is a mean over its rows plus the KL and prior terms, so the shares count those once.
+        # A part's loss is a mean over rows and samples plus the KL and prior terms, so the shares count those once.
         for part in self.parts_of(batch):
-            loss = _loss_of(self.mll, self.module, part) * (self.ranks.size * part.rows / step_rows)
-            (weight * loss.sum()).backward()
-            total = total + loss.detach()
-            del loss
+            for share in self._shares_of_samples(part.rows):
+                loss = _loss_of(self.mll, self.module, part) * (share * self.ranks.size * part.rows / step_rows)
+                (weight * loss.sum()).backward()
+                total = total + loss.detach()
+                del loss
         return total if self.batches is None else total.sum()
+
+    def _shares_of_samples(self, rows: int) -> Iterator[float]:
+        """Send a deep GP's samples through in parts that fit, and yield the share of each while it is in force."""
+        if not _averages_samples(self.view):
+            yield 1.0
+            return
+        samples = num_likelihood_samples.value()
+        most = self.footprint.samples_within(self.budget, rows, min(samples, self._most_samples))
+        for start in range(0, samples, most):
+            with num_likelihood_samples(count := min(most, samples - start)):
+                yield count / samples
 
     def share_start(self, batch: Batch | None = None) -> None:
         """Give all ranks the starting state of rank 0.
@@ -140,17 +165,47 @@ class VariationalObjective(Objective):
         self.ranks.broadcast_state(self.view.modules(with_transforms=self.batches is not None))
         self._shares_its_start = True
 
-    def _measure(self, batch: Batch) -> None:
-        """Find what the model allocates for a row. This is done once, on a scratch copy."""
-        measured, self._measured = self._measured, True
-        if measured or batch.rows < 24 or self.footprint.inducing > _MOST_INDUCING_FOR_A_TRIAL or self.has_neighbours:
-            return
+    def _measured_backward(self, batch: Batch, weight: float, step_rows: int) -> Tensor:
+        """Take the first step, which is when the footprint is put to the test.
+
+        What it covers is simply run, and stopped should it near the limit. Anything else is probed first.
+        """
+        self._rows_tried = min(batch.rows, self.most_rows)
+        if _has_network(self.view):
+            self._probe(batch)
+            return self._backward_in_parts(batch, weight, step_rows)
+        losses: list[Tensor] = []
+        gradients = {each: None if each.grad is None else each.grad.clone() for each in self.mll.parameters()}
+        try:
+            with active_dims_kept(self.mll):
+                self._new_probe().peak(lambda: losses.append(self._backward_in_parts(batch, weight, step_rows)))
+            return losses[0]
+        except MemoryBudgetError:
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+        drop_caches(self.mll)
+        self._probe(batch)
+        return self._backward_in_parts(batch, weight, step_rows)
+
+    def _probe(self, batch: Batch) -> None:
+        """Find the most rows that fit, on a scratch copy."""
         (twin, module), sample = scratch_copy((self.mll, self.module)), with_stored_noise(batch, self.mll.likelihood)
-        with preserved_random_state(self.view.device), torch.no_grad():
-            _loss_of(twin, module, sample.take(slice(0, 8)))  # The first call also initialises q(u).
-            growth = growth_of(lambda rows: _loss_of(twin, module, sample.take(slice(0, rows))), 8)
-        self.footprint = dataclasses.replace(self.footprint, measured_row=growth.linear)
-        self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
+        self._most_samples, wanted = 1, min(batch.rows, self.most_rows)
+
+        def step(rows: int) -> None:
+            with active_dims_kept(twin), num_likelihood_samples(1) if _averages_samples(self.view) else nullcontext():
+                _loss_of(twin, module, sample.take(slice(0, rows))).sum().backward()
+            drop_caches((twin, module), and_gradients=True)
+
+        with preserved_random_state(self.view.device):
+            found = (probe := self._new_probe()).most(step, wanted, min(FEWEST_ROWS, wanted))
+        room = max(1, int(probe.times_that_fit(found.bytes))) if found.size == wanted else 1
+        self._most_samples = room
+        self.most_rows = min(self.most_rows, found.size * (1 if _averages_samples(self.view) else room))
+
+    def _new_probe(self) -> Probe:
+        held = _STATE_COPIES * sum(each.nbytes for each in self.view.modules().parameters() if each.requires_grad)
+        return Probe(self.run.pool, self.budget, held, "Raise memory_limit or free some memory.")
 
 
 def _loss_of(mll: MarginalLogLikelihood, module: torch.nn.Module, batch: Batch) -> Tensor:
@@ -173,16 +228,35 @@ def _mixes_rows(module: torch.nn.Module) -> bool:
     return isinstance(module, kinds) and module.training
 
 
+def _has_network(view: ModelView) -> bool:
+    """Tell whether the model has any of torch's own layers, of which the footprint knows nothing."""
+    return view.network is not None or any(
+        type(module).__module__.startswith("torch.nn") and not list(module.children()) and list(module.parameters())
+        for module in view.mll.modules()
+    )
+
+
+def _averages_samples(view: ModelView) -> bool:
+    """Tell whether the loss is a mean over the samples of a deep GP, which may then be drawn in parts."""
+    return type(view.mll) is DeepApproximateMLL and not any(hasattr(m, "num_quad_sites") for m in view.mll.modules())
+
+
 def _footprint_of(view: ModelView) -> Footprint:
-    layers, in_q, kernel_entry = [], 0, 0.0
+    layers: list[tuple[int, int]] = []
+    sampled: list[tuple[int, int]] = []
+    in_q, kernel_entry, samples = 0, 0.0, 1
     for strategy in view.mll.modules():
         q = q_of(strategy)
         if isinstance(q, VariationalDistribution) and not isinstance(strategy, NNVariationalStrategy):
-            layers.append((q.num_inducing_points, q.batch_shape.numel()))
+            layer = getattr(strategy, "model", None)
+            is_sampled = isinstance(layer, DeepGPLayer) and bool(layers)
+            (sampled if is_sampled else layers).append((q.num_inducing_points, q.batch_shape.numel()))
+            if is_sampled and not _averages_samples(view):
+                samples = getattr(layer, "num_quad_sites", num_likelihood_samples.value())
             kernel_entry = max(kernel_entry, _kernel_entry_of(strategy) / q.batch_shape.numel())
             in_q += sum(parameter.numel() for parameter in q.parameters())
     others = sum(parameter.numel() for parameter in view.modules().parameters()) - in_q
-    return Footprint(tuple(layers), others, view.dtype.itemsize, view.device.type == "cpu", kernel_entry)
+    return Footprint(tuple(layers), others, view.dtype.itemsize, view.device.type == "cpu", kernel_entry, tuple(sampled), samples)
 
 
 @torch.no_grad()

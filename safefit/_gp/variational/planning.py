@@ -22,7 +22,8 @@ class Footprint:
         layers: For each set of inducing points, their number and how many latent functions use them.
         other_parameters: How many numbers are optimised besides q(u).
         kernel_entry: Bytes that the kernel allocates for each entry of one matrix.
-        measured_row: Bytes that a trial run allocated for each row, which covers networks and sampling.
+        sampled_layers: The same for the layers of a deep GP after its first, which are computed for every sample.
+        samples: How many samples go through those at once.
     """
 
     layers: tuple[tuple[int, int], ...]
@@ -30,21 +31,23 @@ class Footprint:
     itemsize: int
     on_host: bool
     kernel_entry: float = 0.0
-    measured_row: float = 0.0
+    sampled_layers: tuple[tuple[int, int], ...] = ()
+    samples: int = 1
 
     @property
     def inducing(self) -> int:
-        return max((points for points, _ in self.layers), default=0)
+        return max((points for points, _ in self.layers + self.sampled_layers), default=0)
 
     def bytes_for(self, rows: int) -> int:
         own_dtype = _COPIES * self.itemsize + max(self.kernel_entry, _FEWEST_KERNEL_COPIES * self.itemsize)
         square, cross = own_dtype + _SQUARE_FLOAT64_COPIES * 8, own_dtype + _CROSS_FLOAT64_COPIES * 8
         slack = HOST_SLACK if self.on_host else 1.0
-        squares = [functions * points**2 for points, functions in self.layers]
+        layers = [*self.layers, *((points, self.samples * functions) for points, functions in self.sampled_layers)]
+        squares = [functions * points**2 for points, functions in layers]
         fixed = sum(size * square * (slack if size * self.itemsize < POOLED_BELOW else 1.0) for size in squares)
-        by_formula = sum(functions * points * rows * cross for points, functions in self.layers)
+        by_formula = sum(functions * points * rows * cross for points, functions in layers)
         others = _PARAMETER_COPIES * self.other_parameters * self.itemsize + HOST_MARGIN * self.on_host
-        for_rows = max(by_formula, self.measured_row * rows, 64 * self.itemsize * rows)
+        for_rows = max(by_formula, 64 * self.itemsize * rows)
         return int(fixed + for_rows * slack + others)
 
     def rows_within(self, budget: int) -> int:
@@ -56,6 +59,10 @@ class Footprint:
             rows = more
         return rows
 
+    def samples_within(self, budget: int, rows: int, most: int) -> int:
+        """Find the most samples, up to `most`, that fit with so many rows."""
+        return next((count for count in range(most, 1, -1) if replace(self, samples=count).bytes_for(rows) <= budget), 1)
+
     def _remedy(self, budget: int) -> str:
         count = self.inducing
         while count and self._with_inducing(count).bytes_for(max(count, FEWEST_ROWS)) > budget:
@@ -64,5 +71,8 @@ class Footprint:
         return f"Raise memory_limit or free some memory{fewer}."
 
     def _with_inducing(self, count: int) -> "Footprint":
-        layers = tuple((min(points, count), functions) for points, functions in self.layers)
-        return replace(self, layers=layers, measured_row=self.measured_row * count / self.inducing)
+        layers, sampled = (
+            tuple((min(points, count), functions) for points, functions in each)
+            for each in (self.layers, self.sampled_layers)
+        )
+        return replace(self, layers=layers, sampled_layers=sampled)

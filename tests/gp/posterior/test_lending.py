@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 import torch
+from botorch.models import ModelListGP, SingleTaskGP
 from botorch.sampling import SobolQMCNormalSampler
 
 import safefit
@@ -77,3 +78,14 @@ def test_a_raised_limit_leads_back_to_the_direct_method_and_a_lowered_one_keeps_
         results = [safefit.predict(model, X, memory_limit=limit) for limit in ("2GiB", "9MiB")]
     assert len(made) == 1
     assert_predicts(results[1], upstream(model, X))
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_factors_that_do_not_fit_together_take_turns(as_list, simulated):
+    X, Y = (tensor.to("simulated") for tensor in zoo.data(400, outputs=12))
+    model = ModelListGP(*(SingleTaskGP(X, y) for y in Y.split(1, -1))) if as_list else SingleTaskGP(X, Y)
+    limit = 12 * 400**2 // 2 * 8 * 2 // 3
+    with warnings.catch_warnings(action="error", category=safefit.FallbackWarning), safefit.scope() as scope:
+        result = safefit.predict(model, points(3), memory_limit=limit)
+    assert scope.report.peak_bytes <= limit
+    assert_predicts(result, upstream(model, points(3).to("simulated")))

@@ -11,7 +11,7 @@ from botorch.models.transforms import Log
 from botorch.models.transforms.input import AppendFeatures, InputPerturbation
 
 import safefit
-from safefit._gp.posterior import marginals as chunking
+from safefit._gp.posterior.chunks import ChunkedPrediction
 from safefit._gp.solvers import cholesky
 from tests.support import exact, zoo
 from tests.support.versions import needs
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::gpytorch.utils.warnings.GPInput
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunking, "_chunk_size", lambda *_: (7, 1))
+    monkeypatch.setattr(ChunkedPrediction, "_chunk_size", lambda *_: (7, 1))
 
 
 def points(*shape):
