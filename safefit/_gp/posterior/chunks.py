@@ -69,7 +69,9 @@ class ChunkedPrediction:
     def _lay_out(self, is_ensemble: bool) -> None:
         """Find from two small trials which axis of the moments runs along the points."""
         inputs = self._inputs
-        if inputs.batch_shape and (is_ensemble or self._shapes(2, False)[0].size(0) != self._shapes(3, False)[0].size(0)):
+        if inputs.batch_shape and (
+            is_ensemble or self._shapes(2, False)[0].size(0) != self._shapes(3, False)[0].size(0)
+        ):
             inputs.flatten()  # The model has no batch of its own for X's to broadcast with.
         small, large = self._shapes(2), self._shapes(3)[0]
         self._axis = axis = next(axis for axis in range(large.dim()) if small[0].size(axis) != large.size(axis))
@@ -88,8 +90,9 @@ class ChunkedPrediction:
         efficient = min(rows, _FEWEST_EFFICIENT_ROWS) or 1
         # Even if all that three points took grew with the square of their number, so many would fit.
         solves = self._solve_bytes(3)
-        start = int(max(1, min(efficient, 3 * math.sqrt(probe.times_that_fit(self._least + solves)))))
-        if start >= rows:
+        times = probe.times_that_fit(self._least + 2 * solves)
+        start = 1 if times < 1 else int(min(efficient, 3 * math.sqrt(times)))
+        if start >= rows and times >= 1:
             return Sized(efficient, self._least)
         found = probe.most(self._try, efficient, start)
         if found.size < efficient or rows - self._done <= efficient:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from gpytorch.models import ExactGP
 
+from safefit._core.memory.host import HOST_MARGIN
 from safefit._core.run import Run
 from safefit._gp.exact.planner import Planner
 from safefit._gp.posterior.refactoring import Refactoring
@@ -56,7 +57,9 @@ class Factors:
         """What this call cannot use for test points, read before `prepare`. GPyTorch's own caches are measured."""
         solver = self.planner.solver
         is_free = self.is_final or self.repeated_bytes or solver.tiling is None
-        return 0 if is_free else solver.bytes - solver.transient_bytes
+        # An iterative solver's figure holds half of the host's margin, which the probe of the chunks adds in full.
+        margin = HOST_MARGIN // 2 * (solver.model.on_host and not solver.is_exact)
+        return 0 if is_free else solver.bytes - solver.transient_bytes - margin
 
     @property
     def repeated_bytes(self) -> int:

@@ -11,10 +11,12 @@ from safefit._core.errors import MemoryBudgetError
 from safefit._core.run import Run
 from safefit._gp.posterior.cache import Keepsake
 from safefit._gp.posterior.factors import Factors, Moments
-from safefit._gp.posterior.refactoring import Refactoring
+from safefit._gp.posterior.refactoring import RefactoringPlanner
 from safefit._gp.posterior.select import factors_for
+from safefit._gp.posterior.tiled import TiledFactors
 from safefit._gp.upstream.caches import drop_caches, is_variational_fantasy
-from safefit._gp.upstream.models import training_tensors
+from safefit._gp.upstream.models import mll_for, training_tensors
+from safefit._gp.upstream.view import ModelView
 
 _SHARE_IN_TURNS = 0.75  # The rest is for test points: with few of them in a chunk, the factors are made too often.
 
@@ -103,7 +105,11 @@ def evaluating(*modules: Module | None) -> Iterator[None]:
 
 def _prepared(members: list[ExactGP], keepsakes: list[Keepsake], run: Run, budget: int) -> Loan:
     """Plan all the factors before any is made."""
-    unsettled = {member: kept for member, kept in zip(members, keepsakes, strict=True) if not (kept.factors and kept.factors.is_final)}
+    unsettled = {
+        member: kept
+        for member, kept in zip(members, keepsakes, strict=True)
+        if not (kept.factors and kept.factors.is_final)
+    }
     for kept, planned in zip(unsettled.values(), _planned(list(unsettled), budget, run), strict=True):
         if not _is_as_good(kept.factors, planned):
             kept.factors = planned
@@ -138,18 +144,11 @@ def _planned(members: list[ExactGP], budget: int, run: Run) -> list[Factors]:
 
 
 def _in_turns(members: list[ExactGP], budget: int) -> list[Factors] | None:
-    planned = []
-    for member in members:
-        try:
-            factors = factors_for(member, len(members) * budget * member.train_targets.shape[:-1].numel())
-        except MemoryBudgetError:
-            return None
-        solver = Refactoring.within(factors.planner.solver.model, budget)
-        if solver is None or not type(factors).serves(member, solver):
-            return None
-        factors.planner.solver = solver
-        planned.append(type(factors)(member, factors.planner))
-    return planned
+    try:
+        planners = [RefactoringPlanner(ModelView(mll_for(member)), budget, predicting=True) for member in members]
+    except MemoryBudgetError:
+        return None
+    return [TiledFactors(member, planner) for member, planner in zip(members, planners, strict=True)]
 
 
 def _is_as_good(kept: Factors | None, planned: Factors) -> bool:

@@ -1,6 +1,5 @@
 """A GP's own predictions, a chunk at a time."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,25 +10,20 @@ from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import IndependentModelList
 from torch import Tensor
 
-from safefit._core.backoff import Chunks, with_backoff
-from safefit._core.errors import MemoryBudgetError
-from safefit._core.memory.host import HOST, HOST_SLACK
-from safefit._core.memory.sizes import GIB, MIB, Limit
+from safefit._core.memory.sizes import Limit
 from safefit._core.reporting.results import Prediction
 from safefit._core.run import Run
 from safefit._gp.posterior.chunks import ChunkedPrediction
-from safefit._gp.upstream.interruptions import active_dims_kept
 from safefit._gp.posterior.factors import Moments
 from safefit._gp.posterior.inputs import Inputs
 from safefit._gp.posterior.lending import Loan, evaluating, lent_factors
 from safefit._gp.posterior.predictor import PlainList, predictor_of
+from safefit._gp.upstream.interruptions import active_dims_kept
 from safefit._gp.upstream.models import device_of, dtype_of
 from safefit._gp.upstream.private import is_ensemble, is_linear
 from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
 from safefit._gp.upstream.wrappers import warn_if_inside_transforms
-from safefit._torch.accelerator import pool_of, preserved_random_state
-from safefit._torch.probing import Growth, growth_of
-from safefit._torch.solves import SolveGuard, chunked_solves
+from safefit._torch.accelerator import pool_of
 
 
 @process_settings_kept()
@@ -56,7 +50,9 @@ def predict_gp(
         lent_factors(model, run) as loan,
     ):
         moments = _Moments(model, likelihood if noisy else None, noisy, variance, loan)
-        results = ChunkedPrediction(moments, inputs, loan, run, device, moments.trials_are_exact).moments(is_ensemble(model))
+        results = ChunkedPrediction(moments, inputs, loan, run, device, moments.trials_are_exact).moments(
+            is_ensemble(model)
+        )
     return Prediction(results[0], results[1] if variance else None)
 
 
@@ -74,7 +70,10 @@ class _Moments:
         """Compute the mean, and the variance if asked. A trial has the right shapes, but skips the solves."""
         solves, variance = self._solves, self._variance
         self.loan.compute(Moments.MARGINAL if solves and not trial else Moments.MEAN)
-        with active_dims_kept(self.model), settings.skip_posterior_variances(not solves and not hasattr(self.model, "posterior")):
+        with (
+            active_dims_kept(self.model),
+            settings.skip_posterior_variances(not solves and not hasattr(self.model, "posterior")),
+        ):
             outputs = self._distributions(points)
             moments = [[getattr(output, name) for output in outputs] for name in ("mean", "variance")[: 1 + variance]]
         if isinstance(self.model, PlainList):  # BoTorch's members give a column already.
@@ -100,5 +99,3 @@ class _Moments:
         if hasattr(model, "posterior"):
             return model.posterior(points[0], **({"observation_noise": True} if self._noisy else {}))
         return likelihood(model(*points)) if self._noisy else model(*points)
-
-

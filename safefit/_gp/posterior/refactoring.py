@@ -1,12 +1,12 @@
 """Exact predictions where each factor fits, as it did in the fit, but not all of them together."""
 
-import dataclasses
-
 from torch import Tensor
 
+from safefit._core.errors import MemoryBudgetError
 from safefit._core.run import Run
-from safefit._gp.kernels.sizing import Survey
-from safefit._gp.solvers.base import Factorization, Solution, System
+from safefit._gp.exact.planner import Planner
+from safefit._gp.exact.survey import survey
+from safefit._gp.solvers.base import Factorization, Solution, Solver, System
 from safefit._gp.solvers.cholesky import Cholesky, CholeskyFactor
 
 
@@ -16,13 +16,20 @@ class Refactoring(Cholesky):
     Each is made again for every chunk of variances, which still takes less than conjugate gradients on that chunk.
     """
 
-    @classmethod
-    def within(cls, model: Survey, budget: int) -> "Refactoring | None":
-        sizes = cls.candidates(dataclasses.replace(model, predicting=False), budget)
-        return next((each for each in sizes if isinstance(each, cls) and each.bytes <= budget), None)
-
     def factorize(self, system: System) -> Factorization:
         return _OnDemand(system)
+
+
+class RefactoringPlanner(Planner):
+    """Plans a Refactoring or nothing."""
+
+    def replan(self) -> Solver:
+        model, self._is_surveyed = survey(self._view), True
+        sizes = list(Refactoring.candidates(model, self._budget))
+        if (fitting := next((each for each in sizes if each.bytes <= self._budget), None)) is None:
+            raise MemoryBudgetError(min((each.bytes for each in sizes), default=0), self._budget, "Raise memory_limit.")
+        self._solver = fitting
+        return fitting
 
 
 class _OnDemand(Factorization):

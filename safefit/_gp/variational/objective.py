@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import math
 import sys
-from contextlib import nullcontext
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from gpytorch.variational import (
 )
 from torch import Tensor
 
+from safefit._core.errors import MemoryBudgetError
 from safefit._core.reporting.plan import Plan
 from safefit._core.run import Run
 from safefit._gp.loaders.batches import Batch, Batches
@@ -27,7 +28,6 @@ from safefit._gp.loaders.targets import aligned_targets
 from safefit._gp.objective import Objective
 from safefit._gp.upstream.caches import drop_caches, scratch_copy
 from safefit._gp.upstream.interruptions import active_dims_kept
-from safefit._core.errors import MemoryBudgetError
 from safefit._gp.upstream.models import training_tensors
 from safefit._gp.upstream.private import VariationalDistribution, VariationalStrategyBase, q_of
 from safefit._gp.upstream.view import ModelView
@@ -71,7 +71,10 @@ class VariationalObjective(Objective):
         footprint, rows = self.footprint, min(rows, self.most_rows)
         if _averages_samples(self.view):
             samples = footprint.samples_within(self.budget, rows, num_likelihood_samples.value())
-            footprint, details = dataclasses.replace(footprint, samples=samples), f"{details}, {samples} samples at once"
+            footprint, details = (
+                dataclasses.replace(footprint, samples=samples),
+                f"{details}, {samples} samples at once",
+            )
         needed = footprint.bytes_for(rows)
         return Plan("variational", details, self.run.pool.name, needed, self.budget)
 
@@ -256,7 +259,9 @@ def _footprint_of(view: ModelView) -> Footprint:
             kernel_entry = max(kernel_entry, _kernel_entry_of(strategy) / q.batch_shape.numel())
             in_q += sum(parameter.numel() for parameter in q.parameters())
     others = sum(parameter.numel() for parameter in view.modules().parameters()) - in_q
-    return Footprint(tuple(layers), others, view.dtype.itemsize, view.device.type == "cpu", kernel_entry, tuple(sampled), samples)
+    return Footprint(
+        tuple(layers), others, view.dtype.itemsize, view.device.type == "cpu", kernel_entry, tuple(sampled), samples
+    )
 
 
 @torch.no_grad()

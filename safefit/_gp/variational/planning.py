@@ -61,7 +61,9 @@ class Footprint:
 
     def samples_within(self, budget: int, rows: int, most: int) -> int:
         """Find the most samples, up to `most`, that fit with so many rows."""
-        return next((count for count in range(most, 1, -1) if replace(self, samples=count).bytes_for(rows) <= budget), 1)
+        return next(
+            (count for count in range(most, 1, -1) if replace(self, samples=count).bytes_for(rows) <= budget), 1
+        )
 
     def _remedy(self, budget: int) -> str:
         count = self.inducing

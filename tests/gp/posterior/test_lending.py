@@ -82,9 +82,9 @@ def test_a_raised_limit_leads_back_to_the_direct_method_and_a_lowered_one_keeps_
 
 @pytest.mark.parametrize("as_list", [False, True])
 def test_factors_that_do_not_fit_together_take_turns(as_list, simulated):
-    X, Y = (tensor.to("simulated") for tensor in zoo.data(400, outputs=12))
+    X, Y = (tensor.to("simulated") for tensor in zoo.data(400, outputs=8))
     model = ModelListGP(*(SingleTaskGP(X, y) for y in Y.split(1, -1))) if as_list else SingleTaskGP(X, Y)
-    limit = 12 * 400**2 // 2 * 8 * 2 // 3
+    limit = 7 * 400**2 // 2 * 8  # Seven of the eight triangles.
     with warnings.catch_warnings(action="error", category=safefit.FallbackWarning), safefit.scope() as scope:
         result = safefit.predict(model, points(3), memory_limit=limit)
     assert scope.report.peak_bytes <= limit

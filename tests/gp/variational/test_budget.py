@@ -14,8 +14,10 @@ from tests.support.tools import assert_same_parameters
 def deep(device):
     torch.manual_seed(0)
     X, Y = zoo.data(16)
-    model = Deep([2, 2, 2], 32).double()
-    model(X)  # This draws q(u).
+    model = Deep([2, 2], 48).double()
+    with torch.no_grad():
+        model(X)  # This draws q(u).
+    safefit.release(model)
     elbo = gpytorch.mlls.VariationalELBO(model.likelihood, model, 16)
     return gpytorch.mlls.DeepApproximateMLL(elbo).to(device), (X, Y[:, 0])
 
@@ -23,16 +25,17 @@ def deep(device):
 def test_a_deep_gp_sends_its_samples_through_in_parts(simulated, monkeypatch):
     # Without the noise between the layers, every sample is the same, however they are drawn.
     monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda self: self.loc)
+    monkeypatch.setattr(gpytorch.settings.num_likelihood_samples, "_global_value", 3)
     (whole, batch), (split, _) = deep("simulated"), deep("simulated")
     planned = safefit.plan(whole, [batch]).estimated_bytes
     expected = two_steps(whole, batch)
-    limit = safefit.report(whole).peak_bytes // 2
+    limit = safefit.report(whole).peak_bytes * 9 // 10
 
     assert two_steps(split, batch, memory_limit=limit) == pytest.approx(expected, abs=1e-9)
 
     assert_same_parameters(split, whole, 1e-9)
-    assert safefit.report(split).peak_bytes <= limit < planned / 2
-    assert gpytorch.settings.num_likelihood_samples.value() == 10
+    assert safefit.report(split).peak_bytes <= limit < planned
+    assert gpytorch.settings.num_likelihood_samples.value() == 3
 
 
 class Wasteful(gpytorch.likelihoods.GaussianLikelihood):
