@@ -1,20 +1,48 @@
 """The objective of a GP that is fitted on the data that it holds."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from safefit._core.reporting.plan import Plan
 from safefit._core.run import Run
-from safefit._gp.exact.loss import backward_loss
+from safefit._gp.exact.loss import Factorize, backward_loss, prior_for
 from safefit._gp.exact.planner import Planner
-from safefit._gp.kernels.prior import Prior, Route
 from safefit._gp.objective import UpstreamObjective
+from safefit._gp.solvers.base import Solver
 from safefit._gp.upstream.view import ModelView
-from safefit._torch.distributed import SINGLE_RANK, Ranks
+from safefit._torch.distributed import Ranks
 
 
-class ExactObjective(UpstreamObjective):
+class SolvedObjective(UpstreamObjective):
+    """The exact marginal likelihood, from a `solver`."""
+
+    @property
+    def solver(self) -> Solver:
+        raise NotImplementedError
+
+    @property
+    def is_estimate(self) -> bool:
+        return not self.solver.is_exact
+
+    @contextlib.contextmanager
+    def solving(self) -> Iterator[Solver]:
+        """Give the solver, under its settings, for one evaluation."""
+        with (solver := self.solver).context():
+            yield solver
+
+    def backward(self, weight: float, kwargs: Mapping[str, object], factorize: Factorize | None = None) -> Tensor:
+        with self.solving() as solver:
+            if solver.tiling is None or solver.model.route is None:
+                return super().backward(weight, kwargs)
+            prior = prior_for(self.mll.model, solver, self.ranks)
+            return backward_loss(self.mll, prior, solver, self.run, weight, kwargs, factorize)
+
+
+class ExactObjective(SolvedObjective):
+    """Its solver is the best that fits the budget."""
+
     def __init__(self, view: ModelView, run: Run, ranks: Ranks) -> None:
         super().__init__(view, run, ranks)
         self._planner = Planner(view, self.budget)
@@ -25,8 +53,8 @@ class ExactObjective(UpstreamObjective):
         return solver.name + ", repeated by each rank" * (self.ranks.size > 1 and not solver.is_distributed)
 
     @property
-    def is_estimate(self) -> bool:
-        return not self._planner.solver.is_exact
+    def solver(self) -> Solver:
+        return self._planner.solver
 
     def plan(self) -> Plan:
         return self._planner.plan()
@@ -39,17 +67,11 @@ class ExactObjective(UpstreamObjective):
         plan = self.plan()
         self.run.note(f"Ran out of memory, and went on with {plan.strategy} ({plan.details}).")
 
-    def backward(self, weight: float, kwargs: Mapping[str, object]) -> Tensor:
-        solver, route, model = self._planner.solver, self._planner.solver.model.route, self.mll.model
+    @contextlib.contextmanager
+    def solving(self) -> Iterator[Solver]:
         for fallback in self._planner.fallbacks():
             self.run.fall_back(fallback)
-        self.run.details = solver.details()
-        with solver.context():
-            if solver.tiling is None or route is None:
-                return super().backward(weight, kwargs)
-            whole = None if route is Route.FORWARD else model(*model.train_inputs)
-            ranks = self.ranks if solver.is_distributed else SINGLE_RANK
-            prior = Prior(model, model.train_inputs, route, solver.tiling, whole, ranks)
-            loss = backward_loss(self.mll, prior, solver, self.run, weight, kwargs)
+        self.run.details = self.solver.details()
+        with super().solving() as solver:
+            yield solver
         self.run.details = solver.details()  # The ranks may have agreed on another product.
-        return loss

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
 from safefit._gp.optimizers.botorch_lbfgs import BoTorchLBFGS
 from safefit._gp.optimizers.closed_form import ClosedForm
+from safefit._gp.optimizers.large.optimizer import LargeNewton
 from safefit._gp.optimizers.lbfgs import LBFGS
 from safefit._gp.optimizers.newton.on_arrays import ArrayNewton
 from safefit._gp.optimizers.scaled_lbfgs import ScaledLBFGS
@@ -22,6 +23,7 @@ OPTIMIZERS: tuple[type[Optimizer], ...] = (
     ClosedForm,
     Stochastic,
     ArrayNewton,
+    LargeNewton,
     BoTorchLBFGS,
     LBFGS,
     ScaledLBFGS,

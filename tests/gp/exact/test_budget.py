@@ -11,6 +11,7 @@ from safefit._core.memory.sizes import GIB, MIB
 from safefit._gp.kernels.prior import Route
 from safefit._gp.kernels.sizing import Survey
 from safefit._gp.solvers.cholesky import Cholesky
+from safefit._gp.solvers.packed import PackedTriangle
 from safefit._gp.solvers.select import ranked_solvers
 from safefit._gp.solvers.triangle import Triangle
 from tests.support import exact, zoo
@@ -102,18 +103,21 @@ def test_out_of_memory_moves_to_the_lean_engine_with_the_same_result(name, simul
     assert simulated.live <= before
 
 
-def test_out_of_memory_moves_on_to_the_matrix_free_engine_from_where_the_fit_was(monkeypatch):
+@pytest.mark.parametrize(("rows", "settings"), [(600, {"method": "L-BFGS-B"}), (1050, {})], ids=["L-BFGS-B", "Newton"])
+def test_out_of_memory_moves_on_to_the_matrix_free_engine_from_where_the_fit_was(rows, settings, monkeypatch):
     def watch(parameters, result):
         losses.append(result.fval)
-        if len(losses) == 3:
-            monkeypatch.setattr(Triangle, "__init__", lambda *_: torch.empty(2**50))
+        if len(losses) == 1:
+            for kind in (Triangle, PackedTriangle):
+                monkeypatch.setattr(kind, "__init__", lambda *_: torch.empty(2**50))
 
-    expected, losses = safefit.report(safefit.fit_gpytorch_mll(exact.build("single task", 600))).loss, []
-    mll = exact.build("single task", 600)
+    expected, losses = safefit.report(safefit.fit_gpytorch_mll(exact.build("single task", rows))).loss, []
+    mll = exact.build("single task", rows)
     with pytest.warns(safefit.FallbackWarning, match="conjugate"):
-        safefit.fit_gpytorch_mll(mll, optimizer_kwargs={"callback": watch})
-    assert max(losses[3:]) < losses[2] + 0.005
+        safefit.fit_gpytorch_mll(mll, optimizer_kwargs={"callback": watch, **settings})
+    assert max(losses[1:]) < losses[0] + 0.005
     assert safefit.report(mll).loss == pytest.approx(expected, abs=0.01)
+    assert safefit.report(mll).strategy.endswith(settings.get("method", "Newton"))
 
 
 def test_a_device_that_runs_out_ends_on_the_matrix_free_engine(simulated):

@@ -1,0 +1,104 @@
+"""Trust-region Newton steps on a solver's factorisations, from a start that was fitted on a sample of the rows."""
+
+import contextlib
+import math
+
+from safefit._core.errors import MemoryBudgetError
+from safefit._gp.exact.objective import ExactObjective
+from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
+from safefit._gp.optimizers.large.replica import Replica
+from safefit._gp.optimizers.large.subsample import samples_of
+from safefit._gp.optimizers.large.surface import LossChanged, SolverSurface
+from safefit._gp.optimizers.newton.search import MOST_COORDINATES, NAME, SETTINGS, Search, is_left_to_safefit
+from safefit._gp.optimizers.newton.space import Space
+from safefit._gp.optimizers.newton.trust_region import Array, Breakdown, TrustRegion
+from safefit._gp.upstream.threads import evaluation_lock
+
+# With more, as for a deep kernel or inducing points, the curvature costs more evaluations than it saves.
+_MOST_PRODUCTS = 64
+# What a step must be expected to gain, in nats a row. From the least, it grows with the cost of a step.
+_LEAST_TOLERANCE, _TOLERANCE_PER_ROW, _MOST_TOLERANCE = {8: 2e-6, 4: 1e-5}, 1e-8, 3e-5
+_ROUNDING = {8: 0.0, 4: 1e-5}  # Of the loss, by the size of a number.
+# In nats. Ten probes cost the optimum 0.05 for each parameter, and a sample's optimum is further off still.
+_PROBE_TOLERANCE, _PROBE_SLACK, _SAMPLE_TOLERANCE = 0.01, 1.0, 0.05
+_MOST_STEPS = 100
+
+
+class LargeNewton(Optimizer):
+    name, accepts, needs_restarts = NAME, SETTINGS, False
+
+    def applies(self, problem: Problem) -> bool:
+        if not (is_left_to_safefit(problem) and isinstance(objective := problem.objective, ExactObjective)):
+            return False
+        values = sum(parameter.numel() for parameter in problem.parameters.values())
+        return objective.solver.tiling is not None and 0 < values <= MOST_COORDINATES * objective.solver.model.matrices
+
+    def run(self, problem: Problem) -> Outcome:
+        assert isinstance(problem.objective, ExactObjective)
+        try:
+            with evaluation_lock(problem.ranks.size):
+                space = Space(problem.view.mll, problem.parameters, problem.settings.get("bounds"))
+                replica = Replica(problem)
+            whole = SolverSurface(problem.objective, space, replica)
+        except NotImplementedError as error:
+            raise GiveWay from error
+        if whole.products > _MOST_PRODUCTS:
+            raise GiveWay
+        self._search, self._best = Search(problem), space.start
+        try:
+            if problem.run.resumed_at is None:
+                self._start_from_samples(problem, whole)
+            descent = self._descend(whole)
+        except Breakdown as error:
+            space.restore()
+            raise GiveWay from error
+        except KeyboardInterrupt:
+            space.write(self._best)
+            raise
+        except Exception:
+            space.restore()
+            raise
+        space.write(descent.point)
+        if not (descent.has_converged or self._search.stopped_by):
+            raise GiveWay  # The next goes on from here, and has the retries and the upcast behind it.
+        return self._search.outcome(descent.loss)
+
+    def _start_from_samples(self, problem: Problem, whole: SolverSurface) -> None:
+        point = self._best
+        try:
+            for sample in samples_of(problem, whole):
+                sample.curvature = whole.curvature
+                descent = _trust_region(sample, point, _SAMPLE_TOLERANCE)
+                self._search.follow(descent, sample.space.write, to_beat=-math.inf)
+                point, whole.curvature = descent.point, sample.curvature
+                if self._search.stopped_by:
+                    break
+                del sample, descent
+        except (Breakdown, MemoryBudgetError):
+            pass  # A sample is only a short cut. The whole has its own ways out of both.
+        if point is not self._best:
+            # The model may have been fitted before, or set to what a sample is too sparse to show.
+            with contextlib.suppress(LossChanged):
+                self._best = whole.better_of(self._best, point)
+
+    def _descend(self, whole: SolverSurface) -> TrustRegion:
+        while True:
+            descent = _trust_region(whole, self._best)
+            try:
+                self._search.follow(descent, whole.space.write)
+                return descent
+            except LossChanged:
+                continue
+            finally:
+                self._best = descent.point
+
+
+def _trust_region(surface: SolverSurface, start: Array, least_gain: float = 0.0) -> TrustRegion:
+    """Set up a descent. `least_gain` is in nats, for each parameter."""
+    space, itemsize = surface.space, surface.objective.solver.model.itemsize
+    least_gain = max(least_gain, _PROBE_TOLERANCE * surface.is_estimate) * len(start)
+    tolerance = max(
+        _LEAST_TOLERANCE[itemsize], min(_TOLERANCE_PER_ROW * surface.rows, _MOST_TOLERANCE), least_gain / surface.rows
+    )
+    slack = _ROUNDING[itemsize] + surface.is_estimate * (_PROBE_SLACK / surface.rows + 1e-4)
+    return TrustRegion(surface, start, space.lower, space.upper, tolerance, slack, most_steps=_MOST_STEPS)
