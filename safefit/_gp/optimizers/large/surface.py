@@ -56,7 +56,7 @@ class SolverSurface(Surface):
             (evaluated, loss), self._ahead = self._ahead, None
             if np.array_equal(evaluated, point):
                 return loss
-        is_due = self.products <= _FEW_PRODUCTS or np.linalg.norm(point - self._curved_at) > _LONG_WAY
+        is_due = self.products <= _FEW_PRODUCTS or math.dist(point, self._curved_at) > _LONG_WAY
 
         def work() -> Tensor:
             solver = objective.solver
