@@ -19,9 +19,12 @@ def main() -> int:
     parser.add_argument("--clock", choices=("wall", "cpu", "none"), default="wall", help="cpu suits a busy machine")
     parser.add_argument("--timeout", type=float, default=Options.timeout, help="seconds of CPU for each call")
     parser.add_argument("--tracebacks", action="store_true")
+    parser.add_argument("--snug", action="store_true", help="set each limit to twice upstream's peak")
     given = parser.parse_args()
     indices = [index for span in given.only for index in span]
-    verdicts = run_family(given.family, given.seed, indices, Options(given.clock, given.timeout, given.tracebacks))
+    verdicts = run_family(
+        given.family, given.seed, indices, Options(given.clock, given.timeout, given.tracebacks, given.snug)
+    )
     print(summary(verdicts))
     return any(verdict.failures for verdict in verdicts)
 

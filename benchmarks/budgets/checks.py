@@ -6,10 +6,10 @@ import random
 import sys
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from benchmarks.budgets.forks import MOST_MEMORY, Outcome, in_a_fork
-from benchmarks.budgets.job import Job
+from benchmarks.budgets.forks import Outcome, in_a_fork
+from benchmarks.budgets.job import LOWEST_LIMIT, Job
 from benchmarks.harness import MIB
 from safefit import MemoryBudgetError
 
@@ -20,11 +20,15 @@ _SLOWEST, _GRACE_SECONDS = 1.5, 0.2
 
 @dataclass(frozen=True)
 class Options:
-    """`clock` is "wall", "cpu" for a machine that is busy, or "none" to leave the timing unchecked."""
+    """`clock` is "wall", "cpu" for a machine that is busy, or "none" to leave the timing unchecked.
+
+    With `snug`, each limit is replaced by the lowest at which safefit may neither refuse nor be slow.
+    """
 
     clock: str = "wall"
     timeout: float = 20.0
     tracebacks: bool = False
+    snug: bool = False
 
 
 @dataclass
@@ -46,11 +50,14 @@ def run_family(family: str, seed: int, indices: Iterable[int], options: Options)
     verdicts = []
     for index in indices:
         job = module.draw(random.Random(f"{family} {seed} {index}"))
-        theirs, ours = (in_a_fork(job, side, options.clock == "cpu", options.timeout) for side in (False, True))
+        theirs = in_a_fork(job, False, options.clock == "cpu", options.timeout)
+        if options.snug and not theirs.error:
+            job = replace(job, limit=max(LOWEST_LIMIT, 2 * theirs.peak + 1))
+        ours = in_a_fork(job, True, options.clock == "cpu", options.timeout)
         verdict = Verdict(index, ours.refusal is not None, not theirs.error, _failures(job, ours, theirs, options))
         lines = [f"{index}: {job} in {job.limit / MIB:.0f} MiB: upstream {theirs}; safefit {ours}"]
-        lines += [theirs.error, ours.error] if options.tracebacks and (theirs.error or ours.error) else []
-        command = f"python -m benchmarks.budgets {family} --seed {seed} --only {index}"
+        lines += [each.error for each in (theirs, ours) if options.tracebacks and each.error]
+        command = f"python -m benchmarks.budgets {family} --seed {seed} --only {index}" + " --snug" * options.snug
         lines += [f"  FAILED {check}: {sentence} ({command})" for check, sentence in verdict.failures.items()]
         print(*lines, sep="\n", file=sys.stderr, flush=True)
         verdicts.append(verdict)
@@ -72,7 +79,7 @@ def _failures(job: Job, ours: Outcome, theirs: Outcome, options: Options) -> dic
     if ours.refusal is not None:
         if is_roomy:
             found["refusal"] = f"upstream takes {theirs.peak / MIB:.1f} MiB. {ours.refusal}"
-        if sentence := _failed_remedy(job, ours.refusal, options):
+        if sentence := _failed_remedy(job, ours.refusal, theirs, options):
             found["remedy"] = f"{sentence}, after: {ours.refusal}"
     elif ours.error:
         if not theirs.error:
@@ -85,13 +92,12 @@ def _failures(job: Job, ours: Outcome, theirs: Outcome, options: Options) -> dic
     return found
 
 
-def _failed_remedy(job: Job, refusal: MemoryBudgetError, options: Options) -> str:
+def _failed_remedy(job: Job, refusal: MemoryBudgetError, theirs: Outcome, options: Options) -> str:
     for remedied in job.remedied(refusal):
         outcome = in_a_fork(remedied, True, True, options.timeout)
-        # A remedy that asks for more than this machine can give cannot be judged.
-        if not (outcome.peak >= MOST_MEMORY and remedied.limit > MOST_MEMORY) and (
-            outcome.refusal or outcome.error or outcome.peak > remedied.limit
-        ):
+        if outcome.was_stopped and theirs.was_stopped and outcome.peak <= remedied.limit:
+            continue  # The job is too large to be judged here.
+        if outcome.refusal or outcome.error or outcome.peak > remedied.limit:
             return (
                 f"in {remedied.limit / MIB:.0f} MiB{'' if str(remedied) == str(job) else f' as {remedied}'}: {outcome}"
             )

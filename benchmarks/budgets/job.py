@@ -12,6 +12,8 @@ from typing import Any
 from benchmarks.harness import MIB
 from safefit import MemoryBudgetError
 
+LOWEST_LIMIT = 16 * MIB
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
@@ -57,4 +59,4 @@ def log_uniform(rng: random.Random, low: float, high: float) -> int:
 
 def draw_limit(rng: random.Random) -> int:
     """Draw a limit from 16 MiB to ample, most often a tight one."""
-    return (2048 if rng.random() < 0.1 else log_uniform(rng, 16, 400)) * MIB
+    return (2048 if rng.random() < 0.1 else log_uniform(rng, LOWEST_LIMIT // MIB, 400)) * MIB

@@ -57,7 +57,9 @@ NARROW: dict[str, Callable[[int], Any]] = {
     "symmetrised KL": lambda d: rbf(d) + kernels.GaussianSymmetrizedKLKernel(active_dims=[0, 1]),
     "categorical": lambda d: rbf(d) + categorical.CategoricalKernel(),
     "truncated fidelity": lambda d: LinearTruncatedFidelityKernel([d - 1], dimension=d),
-    "orthogonal additive": lambda d: OrthogonalAdditiveKernel(kernels.RBFKernel(), dim=d, dtype=torch.float64),
+    "orthogonal additive": lambda d: OrthogonalAdditiveKernel(
+        base_kernel=kernels.RBFKernel(), dim=d, dtype=torch.float64
+    ),
     "contextual": lambda d: SACKernel({"first": [0], "last": [d - 1]}, torch.Size()),
 }
 EVERY = WIDE | NARROW

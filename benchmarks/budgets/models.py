@@ -249,7 +249,7 @@ BOTORCH = {
     "higher order": Kind(_botorch(models.HigherOrderGP), 1200, 10, outputs=8, coupled=True),
     "latent kronecker": Kind(_latent_kronecker, 1200, 10, outputs=8, coupled=True),
     "pairwise": Kind(_pairwise, 300, 10),
-    "variational": Kind(_botorch_variational, 8000, 100, inducing=500),
+    "variational": Kind(_botorch_variational, 8000, 100, inducing=1000),
 }
 PLAIN = {
     "plain": Kind(_plain, kernels=True),
@@ -265,12 +265,12 @@ PLAIN = {
     "hadamard": Kind(_hadamard, 1500, 100),
     "sgpr": Kind(_sgpr, 3000, 100, inducing=300),
     "kiss": Kind(_kiss, 1200, 3),
-    "whitened": Kind(_variational(_WHITENED, _CHOLESKY), 8000, 200, inducing=600),
-    "unwhitened": Kind(_variational(variational.UnwhitenedVariationalStrategy, _CHOLESKY), 3000, 50, inducing=300),
-    "mean field": Kind(_variational(_WHITENED, variational.MeanFieldVariationalDistribution), 8000, inducing=600),
-    "classifier": Kind(_variational(_WHITENED, _CHOLESKY, likelihoods.BernoulliLikelihood), 8000, 50, inducing=400),
-    "student t": Kind(_variational(_WHITENED, _CHOLESKY, likelihoods.StudentTLikelihood), 8000, 50, inducing=400),
-    "coregionalised": Kind(_coregionalised, 2000, 20, outputs=10, inducing=200),
-    "deep": Kind(_deep, 250, 20, inducing=128),
+    "whitened": Kind(_variational(_WHITENED, _CHOLESKY), 8000, 200, inducing=1200),
+    "unwhitened": Kind(_variational(variational.UnwhitenedVariationalStrategy, _CHOLESKY), 3000, 50, inducing=700),
+    "mean field": Kind(_variational(_WHITENED, variational.MeanFieldVariationalDistribution), 8000, inducing=1200),
+    "classifier": Kind(_variational(_WHITENED, _CHOLESKY, likelihoods.BernoulliLikelihood), 8000, 50, inducing=800),
+    "student t": Kind(_variational(_WHITENED, _CHOLESKY, likelihoods.StudentTLikelihood), 8000, 50, inducing=800),
+    "coregionalised": Kind(_coregionalised, 2000, 20, outputs=10, inducing=400),
+    "deep": Kind(_deep, 250, 20, inducing=200),
 }
 KINDS = BOTORCH | PLAIN

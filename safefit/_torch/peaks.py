@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from safefit._core.memory.host import POOLED_BELOW
 from safefit._torch.dispatch import Interceptor
 from safefit._torch.forecast import bytes_of, forecast_of
 
@@ -55,16 +56,19 @@ class Tracker(Interceptor):
 
     It keeps one small entry for each live tensor, and nothing for each operation.
 
+    Args:
+        slack: What a byte counts for in an array that the host's allocator pools. Larger ones leave no holes.
+
     Attributes:
         peak: The most bytes that were live at once.
         total: The bytes of all the tensors, freed or not.
         ceiling: An operation that would take the live bytes past this raises CeilingReached.
     """
 
-    def __init__(self, ceiling: float = math.inf) -> None:
+    def __init__(self, ceiling: float = math.inf, slack: float = 1.0) -> None:
         super().__init__()
         self.peak, self.total, self.ceiling = 0, 0, ceiling
-        self._ledger = _Ledger()
+        self._ledger, self._slack = _Ledger(), slack
         self._entries: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
 
     @property
@@ -75,7 +79,7 @@ class Tracker(Interceptor):
         if not isinstance(func, OpOverload):  # An operator that takes functions has no schema.
             return func(*args, **kwargs)
         forecast = forecast_of(func)
-        output, scratch = forecast.bytes(args, kwargs)
+        output, scratch = map(self._charge, forecast.bytes(args, kwargs))
         self._require_room(output + scratch, output + scratch)
         result, before = func(*args, **kwargs), self.live
         returns = result if isinstance(result, tuple) else (result,)
@@ -86,12 +90,15 @@ class Tracker(Interceptor):
         self._require_room(0, self.live - before)  # Not every operation has a forecast.
         return result
 
+    def _charge(self, size: int) -> int:
+        return int(self._slack * size) if size < POOLED_BELOW else size
+
     def _require_room(self, more: int, pending: int) -> None:
         if pending > 0 and self.live + more > self.ceiling:
             raise CeilingReached(self.live + more, pending)
 
     def _note_new(self, made: Tensor) -> None:
-        self.total += (size := bytes_of(made))
+        self.total += (size := self._charge(bytes_of(made)))
         if made.layout == torch.strided:
             self._entries[made.untyped_storage()] = _Entry(self._ledger, size)
         elif made.layout == torch.sparse_coo:

@@ -56,12 +56,12 @@ class Probe:
         self._pool, self._limit, self._remedy = pool, limit, remedy
         self._slack = HOST_SLACK if pool is HOST else 1.0
         self._base = held + HOST_MARGIN * (pool is HOST)
-        self._tracker = Tracker((limit - self._base) / self._slack)
+        self._tracker = Tracker(limit - self._base, self._slack)
 
     @property
     def kept(self) -> int:
         """The bytes of the tensors that the trials have left alive, with no slack."""
-        return self._tracker.live
+        return int(self._tracker.live / self._slack)
 
     def times_that_fit(self, peak: int) -> float:
         """Say how many times the tensors of work with this peak would fit."""
@@ -84,7 +84,7 @@ class Probe:
             steep: Whether the peak may grow exponentially. Then steps are short, and none is skipped.
             ample: Bytes of tensors beyond which a larger size is of no use, though it would fit.
         """
-        ceiling = min(self._tracker.ceiling, math.inf if ample is None else ample)
+        ceiling = min(self._tracker.ceiling, math.inf if ample is None else self._slack * ample)
         curve = self._climb(work, wanted, start, steep, ceiling)
         if not curve.sizes:
             raise self._refusal(curve.at(start))
@@ -145,7 +145,7 @@ class Probe:
         return self._tracker.peak, True
 
     def _in_budget(self, tensors: float) -> int:
-        return math.ceil(self._base + self._slack * tensors)
+        return math.ceil(self._base + tensors)
 
     def _refusal(self, tensors: float) -> MemoryBudgetError:
         return MemoryBudgetError(self._in_budget(tensors), self._limit, self._remedy)

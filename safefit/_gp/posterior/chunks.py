@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from safefit._core.backoff import Chunks, with_backoff
+from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.host import HOST
 from safefit._core.memory.sizes import GIB, MIB
 from safefit._core.run import Run
@@ -28,16 +29,16 @@ class ChunkedPrediction:
     """Gathers the moments of all the points on the host.
 
     Args:
-        trials_are_exact: Whether a trial gives the true moments. The probe then runs on the points themselves, and
-            none of its work is wasted.
+        small_chunks_are_cheap: If so, the probe runs on the points themselves, and none of its work is wasted.
+            Otherwise it runs trials, and reserves room for their solves.
     """
 
     def __init__(
-        self, work: Work, inputs: Inputs, loan: Loan, run: Run, device: torch.device, trials_are_exact: bool
+        self, work: Work, inputs: Inputs, loan: Loan, run: Run, device: torch.device, small_chunks_are_cheap: bool
     ) -> None:
         assert run.budget is not None
         self._work, self._inputs, self._loan, self._run, self._device = work, inputs, loan, run, device
-        self._trials_are_exact, self._done = trials_are_exact, 0
+        self._small_chunks_are_cheap, self._done = small_chunks_are_cheap, 0
         self._probe = Probe(run.pool, run.budget, loan.held_bytes, "Raise memory_limit or free some memory.")
         self._results: list[Tensor] = []
         self._axis, self._stretch, self._least = 0, 1, 0
@@ -67,35 +68,38 @@ class ChunkedPrediction:
         return [each.unflatten(axis, shape).movedim([axis + index for index in batch], batch) for each in self._results]
 
     def _lay_out(self, is_ensemble: bool) -> None:
-        """Find from two small trials which axis of the moments runs along the points."""
+        """Find from small trials which axis of the moments runs along the points."""
         inputs = self._inputs
-        if inputs.batch_shape and (
-            is_ensemble or self._shapes(2, False)[0].size(0) != self._shapes(3, False)[0].size(0)
-        ):
+        if inputs.batch_shape and (is_ensemble or len(self._shapes(2, False)[0]) != len(self._shapes(3, False)[0])):
             inputs.flatten()  # The model has no batch of its own for X's to broadcast with.
-        small, large = self._shapes(2), self._shapes(3)[0]
-        self._axis = axis = next(axis for axis in range(large.dim()) if small[0].size(axis) != large.size(axis))
-        self._stretch = small[0].size(axis) // 2  # Some input transforms turn each point into several.
-        shape = (*large.shape[:axis], self._stretch * inputs.rows, *large.shape[axis + 1 :])
-        self._results = [torch.empty(shape, dtype=moment.dtype, device="cpu") for moment in small]
+        moments = self._shapes(3)
+        shape = moments[0].shape
+        axes = [axis for axis, size in enumerate(shape) if size % 3 == 0]
+        if len(axes) > 1:
+            axes = [axis for axis, size in enumerate(self._shapes(2)[0].shape) if size != shape[axis]]
+        self._axis = axis = axes[0]
+        self._stretch = shape[axis] // 3  # Some input transforms turn each point into several.
+        whole = (*shape[:axis], self._stretch * inputs.rows, *shape[axis + 1 :])
+        self._results = [torch.empty(whole, dtype=moment.dtype, device="cpu") for moment in moments]
 
     def _shapes(self, count: int, batched: bool = True) -> list[Tensor]:
         made: list[Tensor] = []
-        self._least = self._probe.peak(lambda: made.extend(self._work(self._inputs.trial(count, batched), True)))
+        peak = self._probe.peak(lambda: made.extend(self._work(self._inputs.trial(count, batched), True)))
+        self._least = max(self._least, peak)
         return made
 
     def _chunk_size(self) -> Sized:
         """Grow to an efficient number of rows within the whole budget, and beyond that only while it is faster."""
         rows, probe = self._inputs.rows, self._probe
         efficient = min(rows, _FEWEST_EFFICIENT_ROWS) or 1
-        # Even if all that three points took grew with the square of their number, so many would fit.
-        solves = self._solve_bytes(3)
-        times = probe.times_that_fit(self._least + 2 * solves)
-        start = 1 if times < 1 else int(min(efficient, 3 * math.sqrt(times)))
-        if start >= rows and times >= 1:
+        times = probe.times_that_fit(self._least + 2 * self._solve_bytes(3))
+        if rows <= min(efficient, 2 * math.sqrt(times)):  # Even if all that the trial took grew with the square.
             return Sized(efficient, self._least)
-        found = probe.most(self._try, efficient, start)
-        if found.size < efficient or rows - self._done <= efficient:
+        try:
+            found = probe.most(self._try, efficient, int(max(1, min(efficient, times))))
+        except MemoryBudgetError:  # It grows much faster than the number of points.
+            found = probe.most(self._try, efficient)
+        if found.size < efficient or rows - self._done <= 2 * efficient:
             return found
         ample = _AMPLE_ON_HOST if self._run.pool is HOST else _AMPLE_ON_ACCELERATOR
         repeated = self._least - self._loan.held_bytes + sum(each.repeated_bytes for each in self._loan.factors)
@@ -103,7 +107,7 @@ class ChunkedPrediction:
 
     def _try(self, count: int) -> None:
         inputs = self._inputs
-        if self._trials_are_exact:
+        if self._small_chunks_are_cheap:
             if self._done < inputs.rows:
                 self._store(self._work(inputs.chunk(self._done, min(inputs.rows, self._done + count)), False))
             return
@@ -114,7 +118,7 @@ class ChunkedPrediction:
         del reserved
 
     def _solve_bytes(self, count: int) -> int:
-        return 0 if self._trials_are_exact else count * sum(factors.row_bytes for factors in self._loan.factors)
+        return count * sum(factors.row_bytes for factors in self._loan.factors)
 
     def _store(self, parts: list[Tensor]) -> None:
         for result, part in zip(self._results, parts, strict=True):

@@ -71,7 +71,7 @@ def lent_factors(model: Module, run: Run, budget: int | None = None) -> Iterator
         kept = {module: keepsake or Keepsake() for module, keepsake in keepsakes.items()}
         try:
             loan = _prepared(members, [kept[member] for member in members], run, budget or run.budget)
-            with loan.lent_to(model):
+            with loan.lent_to(model), _refusing_for_no_less(loan):
                 yield loan
         finally:
             for module, keepsake in kept.items():
@@ -103,6 +103,18 @@ def evaluating(*modules: Module | None) -> Iterator[None]:
                 part.train(False)
 
 
+@contextlib.contextmanager
+def _refusing_for_no_less(loan: Loan) -> Iterator[None]:
+    """A probe that is stopped early in GPyTorch's own algebra has not seen how much of that was to come."""
+    try:
+        yield
+    except MemoryBudgetError as refusal:
+        least = 2 * sum(each.planner.solver.bytes for each in loan.factors if each.planner.solver.tiling is None)
+        if refusal.allowed < refusal.needed < least:
+            raise MemoryBudgetError(least, refusal.allowed, refusal.remedy) from None
+        raise
+
+
 def _prepared(members: list[ExactGP], keepsakes: list[Keepsake], run: Run, budget: int) -> Loan:
     """Plan all the factors before any is made."""
     unsettled = {
@@ -131,7 +143,7 @@ def _planned(members: list[ExactGP], budget: int, run: Run) -> list[Factors]:
     for member in members:
         share = member.train_targets.numel() / rows
         try:
-            together.append(factors_for(member, int(budget * share)))
+            together.append(_within(member, int(budget * share)))
         except MemoryBudgetError as error:
             needed = max(int(error.needed / share * run.budget / budget) + 1, refusal.needed if refusal else 0)
             refusal = MemoryBudgetError(needed, run.budget, error.remedy)
@@ -141,6 +153,16 @@ def _planned(members: list[ExactGP], budget: int, run: Run) -> list[Factors]:
     if refusal is not None:
         raise refusal
     return together
+
+
+def _within(member: ExactGP, budget: int) -> Factors:
+    """Plan one GP's factors. What GPyTorch's own algebra takes to predict is left for a probe to find."""
+    try:
+        return factors_for(member, budget)
+    except MemoryBudgetError as refusal:
+        if (leanest := factors_for(member, refusal.needed)).planner.solver.tiling is not None:
+            raise
+        return leanest
 
 
 def _in_turns(members: list[ExactGP], budget: int) -> list[Factors] | None:

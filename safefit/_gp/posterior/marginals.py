@@ -50,9 +50,8 @@ def predict_gp(
         lent_factors(model, run) as loan,
     ):
         moments = _Moments(model, likelihood if noisy else None, noisy, variance, loan)
-        results = ChunkedPrediction(moments, inputs, loan, run, device, moments.trials_are_exact).moments(
-            is_ensemble(model)
-        )
+        chunked = ChunkedPrediction(moments, inputs, loan, run, device, moments.small_chunks_are_cheap)
+        results = chunked.moments(is_ensemble(model))
     return Prediction(results[0], results[1] if variance else None)
 
 
@@ -64,7 +63,10 @@ class _Moments:
         transforms = [getattr(module, "outcome_transform", None) for module in model.modules()]
         nonlinear = any(transform is not None and not is_linear(transform) for transform in transforms)
         self._variance, self._solves = variance, variance or nonlinear or (noisy and not loan.factors)
-        self.trials_are_exact = not (self._solves and any(factors.row_bytes for factors in loan.factors))
+        # An iterative solve, or a factor that is made again, takes nearly as long for one point as for many.
+        self.small_chunks_are_cheap = not self._solves or all(
+            each.is_final or not each.row_bytes for each in loan.factors
+        )
 
     def __call__(self, points: list[Tensor], trial: bool) -> list[Tensor]:
         """Compute the mean, and the variance if asked. A trial has the right shapes, but skips the solves."""

@@ -174,21 +174,26 @@ class VariationalObjective(Objective):
         What it covers is simply run, and stopped should it near the limit. Anything else is probed first.
         """
         self._rows_tried = min(batch.rows, self.most_rows)
-        if _has_network(self.view):
-            self._probe(batch)
-            return self._backward_in_parts(batch, weight, step_rows)
+        for _ in range(0 if _has_network(self.view) else 2):
+            if (loss := self._guarded_backward(batch, weight, step_rows)) is not None:
+                return loss
+            self.most_rows = max(FEWEST_ROWS, min(batch.rows, self.most_rows) * 2 // 3)
+        self._probe(batch)
+        return self._backward_in_parts(batch, weight, step_rows)
+
+    def _guarded_backward(self, batch: Batch, weight: float, step_rows: int) -> Tensor | None:
+        """Return the loss, or None if it had to be stopped. The gradients are then as they were."""
         losses: list[Tensor] = []
         gradients = {each: None if each.grad is None else each.grad.clone() for each in self.mll.parameters()}
         try:
             with active_dims_kept(self.mll):
                 self._new_probe().peak(lambda: losses.append(self._backward_in_parts(batch, weight, step_rows)))
-            return losses[0]
         except MemoryBudgetError:
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
-        drop_caches(self.mll)
-        self._probe(batch)
-        return self._backward_in_parts(batch, weight, step_rows)
+            drop_caches(self.mll)
+            return None
+        return losses[0]
 
     def _probe(self, batch: Batch) -> None:
         """Find the most rows that fit, on a scratch copy."""

@@ -25,7 +25,7 @@ def deep(device):
 def test_a_deep_gp_sends_its_samples_through_in_parts(simulated, monkeypatch):
     # Without the noise between the layers, every sample is the same, however they are drawn.
     monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda self: self.loc)
-    monkeypatch.setattr(gpytorch.settings.num_likelihood_samples, "_global_value", 3)
+    monkeypatch.setattr(gpytorch.settings.num_likelihood_samples, "_global_value", 8)
     (whole, batch), (split, _) = deep("simulated"), deep("simulated")
     planned = safefit.plan(whole, [batch]).estimated_bytes
     expected = two_steps(whole, batch)
@@ -35,7 +35,7 @@ def test_a_deep_gp_sends_its_samples_through_in_parts(simulated, monkeypatch):
 
     assert_same_parameters(split, whole, 1e-9)
     assert safefit.report(split).peak_bytes <= limit < planned
-    assert gpytorch.settings.num_likelihood_samples.value() == 3
+    assert gpytorch.settings.num_likelihood_samples.value() == 8
 
 
 class Wasteful(gpytorch.likelihoods.GaussianLikelihood):
