@@ -70,12 +70,15 @@ def run_case(case: tuple[str, int, int, str, dict[str, Any]], share: float | Non
 
 
 def _least_limit(model: Any, X: Any, y: Any, eval_set: Any, ample: int) -> int:
+    """Find the least limit that has room for trees of the likely size. Below that, the estimate is the limit."""
     refused, accepted = 0, ample
     for _ in range(7):
+        limit = (refused + accepted) // 2
         try:
-            accepted = safefit.plan(model, X, y, (refused + accepted) // 2, eval_set=eval_set).limit_bytes
+            is_enough = safefit.plan(model, X, y, limit, eval_set=eval_set).estimated_bytes < limit
         except safefit.MemoryBudgetError:
-            refused = (refused + accepted) // 2
+            is_enough = False
+        refused, accepted = (refused, limit) if is_enough else (limit, accepted)
     return accepted
 
 

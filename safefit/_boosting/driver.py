@@ -19,6 +19,7 @@ from safefit._core.memory.host import HOST
 from safefit._core.memory.sizes import Limit
 from safefit._core.reporting.report import attach
 from safefit._core.run import Run
+from safefit._core.serving import left_to_upstream
 from safefit._tables.arrays import is_batches, is_dask
 from safefit._tables.categories import UnknownCategoryError
 
@@ -37,8 +38,8 @@ class Trainer(Protocol):
     def data_identity(self) -> Keywords:
         """Describe the data, for a checkpoint."""
 
-    def tree_budget(self, saved_bytes: int) -> TrainingCallback:
-        """Make the callback that counts rounds, and trees against the budget."""
+    def guard(self, saved: Saved | None) -> TrainingCallback:
+        """Make the callback that counts rounds, and holds the trees to the budget, with any that are resumed."""
 
     def saver(self, checkpoint: BoosterCheckpoint) -> Callable[[Saved], None]:
         """Make the function with which a callback saves its rounds."""
@@ -115,13 +116,14 @@ class Driver:
 
     def _attempt(self, trainer: Trainer, checkpoint: BoosterCheckpoint | None) -> Keywords:
         """Train from the last round that was saved."""
-        run, base, saved_bytes, progress = self._run, self._arguments.get("xgb_model"), 0, None
-        if saved := checkpoint and checkpoint.load():
-            base, saved_bytes, progress = booster_in(saved), len(saved.payload), saved.progress
-            run.resumed_at = progress[STEPS]
-        del saved  # Its payload is as large as the trees.
+        run, base, progress = self._run, self._arguments.get("xgb_model"), None
+        if saved := checkpoint.load() if checkpoint else None:
+            run.resumed_at = saved.progress[STEPS]
         run.steps, run.status = run.resumed_at or 0, "finished"
-        callbacks = [trainer.tree_budget(saved_bytes), *callbacks_of(self._estimator, self._arguments["verbose"])]
+        callbacks = [trainer.guard(saved), *callbacks_of(self._estimator, self._arguments["verbose"])]
+        if saved:
+            base, progress = booster_in(saved), saved.progress
+        del saved  # Its payload is as large as the trees.
         if checkpoint is None:
             return trainer.train(callbacks, base, None)
         rounds = self._estimator.get_num_boosting_rounds()
@@ -134,6 +136,7 @@ class Driver:
 
     def _train_unplanned(self, obstacle: str) -> Keywords:
         """Hand XGBoost a call that could not be sized. Nearly always it is a bad one, and XGBoost says why."""
+        left_to_upstream(obstacle)
         try:
             twin = self._upstream_fit(copy.copy(self._estimator), **self._arguments)
         except Exception as error:

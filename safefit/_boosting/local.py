@@ -2,19 +2,22 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable
 
 from xgboost import DMatrix, collective
 from xgboost.callback import TrainingCallback
 
 from safefit._boosting.boosters import device_of
-from safefit._boosting.callbacks import TreeBudget, snapshot
+from safefit._boosting.callbacks import snapshot
 from safefit._boosting.checkpoint.identity import LOCAL_FIT, data_identity
 from safefit._boosting.checkpoint.store import BoosterCheckpoint
 from safefit._boosting.data.datasets import Datasets, moved_to_host
 from safefit._boosting.data.matrices import interrupts_deferred, matrix_from_chunks
 from safefit._boosting.data.pages import page_folder
+from safefit._boosting.guard import Guard
 from safefit._boosting.planning.ladder import Ladder
+from safefit._boosting.planning.trees import Bytes
 from safefit._boosting.thread import TrainingThread
 from safefit._boosting.upstream import (
     BaseModel,
@@ -26,10 +29,13 @@ from safefit._boosting.upstream import (
 )
 from safefit._core.backoff import with_backoff
 from safefit._core.checkpoint.file import Saved
+from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.host import HOST
 from safefit._core.memory.meter import Meter
 from safefit._core.memory.sizes import MIB, Limit
 from safefit._core.run import Run
+from safefit._core.serving import left_to_upstream
+from safefit._core.tracebacks import unpin
 
 _WORTH_TRIMMING = 32 * MIB
 
@@ -37,15 +43,17 @@ _WORTH_TRIMMING = 32 * MIB
 class LocalTrainer:
     """The driver's `Trainer` for data that this process can read."""
 
-    kind = LOCAL_FIT
+    kind, ladder_type = LOCAL_FIT, Ladder
 
     def __init__(
         self, estimator: XGBModel, upstream_fit: Callable[..., XGBModel], arguments: Keywords, limit: Limit, run: Run
     ) -> None:
         self._estimator, self._upstream_fit, self._arguments = estimator, upstream_fit, arguments
         self._limit, self._run, self._random_state = limit, run, estimator.random_state
-        self._ladder = Ladder(estimator, arguments, limit)
+        self._ladder = self.ladder_type(estimator, arguments, limit)
         self._is_on_gpu = False
+        self._guard: Guard | None = None
+        self._stop_at: int | None = None
         self.memory: Keywords = {}
 
     def data_identity(self) -> Keywords:
@@ -58,8 +66,12 @@ class LocalTrainer:
             raise TypeError("A checkpoint needs data that safefit can read: NumPy, SciPy, CuPy or a DataFrame.")
         return data_identity(data, self._arguments)
 
-    def tree_budget(self, saved_bytes: int) -> TrainingCallback:
-        return TreeBudget(self._run, self._estimator.get_num_boosting_rounds(), self._ladder.tree_room, saved_bytes)
+    def guard(self, saved: Saved | None) -> TrainingCallback:
+        room, rounds, self._guard = self._ladder.room, self._estimator.get_num_boosting_rounds(), None
+        self._guard = Guard(
+            self._run, rounds, room, room.taken_at_first(saved) if room else Bytes(), True, self._stop_at
+        )
+        return self._guard
 
     def saver(self, checkpoint: BoosterCheckpoint) -> Callable[[Saved], None]:
         return checkpoint.store
@@ -67,7 +79,22 @@ class LocalTrainer:
     def supervise(self, attempt: Callable[[], Keywords]) -> Keywords:
         """Retry down the ladder, each time with the callbacks and the random state as the first attempt had them."""
         restore_callbacks, unused_random_state = snapshot(self._estimator.callbacks), copy.deepcopy(self._random_state)
-        ladder, card = self._ladder, self._ladder.card
+        ladder, card, already_handling = self._ladder, self._ladder.card, sys.exception()
+
+        def rewind() -> None:
+            restore_callbacks()
+            self._random_state = copy.deepcopy(unused_random_state)
+
+        def guarded() -> Keywords:
+            while True:
+                try:
+                    return attempt()
+                except MemoryBudgetError as error:
+                    if not self._makes_do():
+                        raise
+                    unpin(error, already_handling)
+                HOST.trim()
+                rewind()
 
         def shrink() -> None:
             fallbacks = ladder.fallbacks
@@ -75,14 +102,13 @@ class LocalTrainer:
                 raise self._run.ran_out("Free some memory, or lower max_depth or max_bin.")
             if ladder.fallbacks == fallbacks:
                 self._run.note(f"Ran out of memory, and started again: {ladder.strategy}.")
-            restore_callbacks()
-            self._random_state = copy.deepcopy(unused_random_state)
+            rewind()
 
         if card is None:
-            return with_backoff(attempt, shrink, HOST)
+            return with_backoff(guarded, shrink, HOST)
         meter = Meter(card, steady=True)
         try:
-            attributes = with_backoff(attempt, shrink, card)
+            attributes = with_backoff(guarded, shrink, card)
         finally:
             peak = meter.stop()
         if self._is_on_gpu:
@@ -98,6 +124,8 @@ class LocalTrainer:
     def train(self, callbacks: list[TrainingCallback], base: BaseModel, file: BoosterCheckpoint | None) -> Keywords:
         ladder, twin = self._ladder, copy.copy(self._estimator)
         self._run.strategy, self._run.budget = ladder.strategy, ladder.budget.host
+        if not ladder.shapes:
+            left_to_upstream("XGBoost reads this kind of data itself")
         for message in ladder.fallbacks:
             self._run.fall_back(message)
         # A collective that the user has set up belongs to the calling thread.
@@ -123,6 +151,18 @@ class LocalTrainer:
         if names_accelerator(device_parameter(twin)):
             self._check_device(device_of(twin.get_booster()))
         return {name: value for name, value in vars(twin).items() if name not in changes}
+
+    def _makes_do(self) -> bool:
+        """After trees outgrew the budget, find them more room, or else settle for the rounds before that."""
+        if (guard := self._guard) is None or guard.outgrown_at is None:
+            return False
+        if guard.roomier:
+            self._ladder.move_to(guard.roomier)
+            self._run.note(f"The trees needed more room, so it started again: {self._ladder.strategy}.")
+            return True
+        # The round that was too large cannot be taken back: a slice of a booster loses the names of its categories.
+        self._stop_at = guard.outgrown_at
+        return self._stop_at > 0
 
     def _check_device(self, used: str | None) -> None:
         """Say so if a fit that asked for an accelerator did not run where it was asked to, or where it was planned."""

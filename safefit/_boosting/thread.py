@@ -1,6 +1,7 @@
 """Training on a thread that then ends, which is the only way to free the cache that XGBoost keeps on a GPU."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import sys
@@ -31,6 +32,8 @@ class TrainingThread(TrainingCallback):
         if cupy := sys.modules.get("cupy"):
             settings += [cupy.cuda.Device(), cupy.cuda.get_current_stream()]
 
+        context = contextvars.copy_context()
+
         def work() -> None:
             with contextlib.ExitStack() as stack:
                 for setting in settings:
@@ -38,7 +41,7 @@ class TrainingThread(TrainingCallback):
                 train()
 
         with ThreadPoolExecutor(1, "safefit-train") as thread:
-            native_id, training = thread.submit(threading.get_native_id).result(), thread.submit(work)
+            native_id, training = thread.submit(threading.get_native_id).result(), thread.submit(context.run, work)
             try:
                 training.add_done_callback(lambda _: self._requests.put(None))
                 for request in iter(self._requests.get, None):

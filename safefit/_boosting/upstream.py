@@ -64,6 +64,8 @@ def tree_method(estimator: XGBModel) -> str:
     if estimator.booster == "gblinear":
         return "linear"
     method = estimator.tree_method or "auto"
+    if updater := given_parameters(estimator).get("updater"):  # It overrides the method.
+        method = "approx" if "grow_histmaker" in updater else "hist" if "hist" in updater else "exact"
     return "hist" if method in ("auto", "hist", "gpu_hist") else "approx" if method == "approx" else "exact"
 
 

@@ -49,15 +49,18 @@ def test_a_plan_moves_down_the_ladder():
 @pytest.mark.parametrize(
     ("parameters", "remedy"),
     [
-        ({"max_depth": 12, "max_bin": 128}, "max_depth|max_bin"),
-        ({"max_depth": 12, "max_cached_hist_node": 4000}, "max_cached_hist_node"),
-        ({"n_estimators": 10_000}, "n_estimators"),
+        ({"max_depth": 12, "max_bin": 128}, r"Lower max_depth to \d, or lower max_bin to "),
+        (
+            {"max_depth": 12, "max_bin": 16, "n_estimators": 1, "max_cached_hist_node": 4000},
+            "Leave max_cached_hist_node unset",
+        ),
+        ({"n_estimators": 10_000}, "Lower n_estimators to "),
     ],
 )
 def test_when_nothing_fits_the_error_names_a_parameter(parameters, remedy):
     model = safefit.XGBRegressor(**SMALL).fit(X, y)
     before = model.predict(X)
-    with pytest.raises(safefit.MemoryBudgetError, match=f"Lower ({remedy})"):
+    with pytest.raises(safefit.MemoryBudgetError, match=remedy):
         model.set_params(memory_limit="24MiB", **parameters).fit(X, y)
     np.testing.assert_array_equal(model.predict(X), before)
 

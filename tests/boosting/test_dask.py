@@ -199,9 +199,10 @@ def test_a_resumed_fit_counts_its_saved_trees(client, data, tmp_path):
 
     nodes = sum(tree.count("\n") for tree in fit(100, None).get_booster().get_dump())
     assert 320 * nodes > 10 * 2**20  # The saved trees alone outgrow the limit, and five more would not.
-    with pytest.warns(safefit.FallbackWarning, match="stopped after 101 of 105"):
-        model = fit(105, "10MiB")
-    assert (safefit.report(model).status, safefit.report(model).steps) == ("stopped", 101)
+    with pytest.raises(safefit.MemoryBudgetError) as refusal:
+        fit(105, "10MiB")
+    report = safefit.report(fit(105, refusal.value.needed))
+    assert (report.status, report.resumed_at, report.steps) == ("finished", 100, 105)
 
 
 def test_a_lost_worker_is_an_error_and_the_fit_resumes(client, data, tmp_path):

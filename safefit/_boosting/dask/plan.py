@@ -8,7 +8,9 @@ from xgboost.dask import DaskDMatrix, DaskQuantileDMatrix
 from safefit._boosting.dask import worker
 from safefit._boosting.dask.cluster import Workers, active_client, persisted
 from safefit._boosting.dask.collections import sets_in
-from safefit._boosting.planning.footprint import Shape
+from safefit._boosting.planning.footprint import Footprint, Shape
+from safefit._boosting.planning.refusal import refusal
+from safefit._boosting.planning.room import Room
 from safefit._boosting.planning.routes import Budget, Choice, choose
 from safefit._boosting.planning.survey import tree_params
 from safefit._boosting.upstream import (
@@ -35,6 +37,7 @@ class ClusterPlan:
         matrices: The distinct data sets, training first. `evaluated` says which of them each evaluation uses.
         workers: Those that hold any of the data, with their `budgets` on the host by address.
         parameters: The native parameters that the plan sets.
+        room: What the fullest worker has for the trees, if the largest would not fit.
 
     Raises:
         MemoryBudgetError: If a worker's part does not fit.
@@ -67,7 +70,8 @@ class ClusterPlan:
         budgets = _budgets(resources, limit)
         self.budgets = {address: budget.host for address, budget in budgets.items()}
 
-        trees = tree_params(estimator, self.classes, training[0].targets, arguments.get("sample_weight") is not None)
+        weighted, base = arguments.get("sample_weight") is not None, arguments.get("xgb_model")
+        trees, fits = tree_params(estimator, self.classes, training[0].targets, weighted, base), {}
         total, bins = sum(each.shape.rows for each in training), max(each.shape.bins for each in training)
         choices: dict[tuple[int, int, int, str], Choice] = {}
         for address, budget in budgets.items():
@@ -76,14 +80,17 @@ class ClusterPlan:
                 # Trees grow on all rows, so they may have more leaves than a worker has rows.
                 own = trees._replace(threads=threads, min_leaf_rows=trees.min_leaf_rows * shapes[0].rows / total)
                 try:
-                    choice = choose(shapes, own, budget)
+                    if (choice := choose(fit := Footprint(shapes, own), budget, retries=False)) is None:
+                        raise refusal(fit, budget)
                 except MemoryBudgetError as error:
                     remedy = f"That is on the worker {address}. {error.remedy} More workers would each hold less."
                     raise MemoryBudgetError(error.needed, error.allowed, remedy) from None
                 choices[choice.estimate, budget.card or budget.host, shapes[0].rows, address] = choice
+                fits[address] = fit, budget, choice.route
         cache = min((each.route.cache for each in choices.values() if each.route.cache), default=None)
         self.parameters = {"max_cached_hist_node": cache} if cache else {}
-        self.tree_room = min((each.tree_room for each in choices.values() if each.tree_room is not None), default=None)
+        rooms = (Room.if_short(fit, budget, route._replace(cache=cache)) for fit, budget, route in fits.values())
+        self.room = min(filter(None, rooms), key=lambda room: room.size, default=None)
         strategy = f"XGBoost, on {len(resources)} Dask worker(s)" + (f", {cache:,} cached histograms" if cache else "")
         if names_accelerator(device_parameter(estimator)):
             strategy += f", on {len({each.card for each in resources.values() if each.card}) or 'no'} GPU(s)"
@@ -96,9 +103,9 @@ def _budgets(resources: dict[str, worker.Resources], limit: Limit) -> dict[str, 
     """Give each worker its budget. The limit is for its GPU if it has one, and those on one GPU share what is free."""
     sharing = collections.Counter(each.card for each in resources.values())
     return {
-        address: Budget(Limit().resolve(host), limit.resolve(free // sharing[card]), free)
+        address: Budget(Limit().resolve(host), limit.resolve(free // sharing[card]), free, 0)
         if card
-        else Budget(limit.resolve(host))
+        else Budget(limit.resolve(host), host_free=host)
         for address, (host, _, card, free) in resources.items()
     }
 

@@ -14,6 +14,7 @@ from xgboost.sklearn import _objective_decorator
 from safefit._boosting.checkpoint.identity import DASK_FIT, partitions_identity
 from safefit._boosting.checkpoint.store import BoosterCheckpoint
 from safefit._boosting.dask import plan, worker
+from safefit._boosting.planning.trees import Bytes
 from safefit._boosting.upstream import (
     BaseModel,
     Keywords,
@@ -46,9 +47,9 @@ class DaskTrainer:
         checksums = workers.gather([workers.client.map(worker.checksum, each) for each in parts])
         return partitions_identity(checksums, self._plan.evaluated, self._arguments.get("feature_weights"))
 
-    def tree_budget(self, saved_bytes: int) -> TrainingCallback:
-        rounds = self._estimator.get_num_boosting_rounds()
-        return worker.SharedTreeBudget(self._name, rounds, self._plan.tree_room, saved_bytes)
+    def guard(self, saved: Saved | None) -> TrainingCallback:
+        room, rounds = self._plan.room, self._estimator.get_num_boosting_rounds()
+        return worker.SharedGuard(self._name, self._run, rounds, room, room.taken_at_first(saved) if room else Bytes())
 
     def saver(self, checkpoint: BoosterCheckpoint) -> Callable[[Saved], None]:
         return functools.partial(worker.save, self._name)

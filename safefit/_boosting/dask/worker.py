@@ -7,13 +7,15 @@ import numpy as np
 from distributed import Worker, get_worker
 from distributed.core import clean_exception
 from xgboost import Booster, collective
-from xgboost.callback import TrainingCallback
 
-from safefit._boosting.callbacks import EvalsLog, TreeBudget
+from safefit._boosting.callbacks import EvalsLog
 from safefit._boosting.cards import find_card
 from safefit._boosting.checkpoint.identity import checksum_of, checksum_of_values
 from safefit._boosting.data.sources import BatchSource
+from safefit._boosting.guard import Guard
 from safefit._boosting.planning import footprint, survey
+from safefit._boosting.planning.room import Room
+from safefit._boosting.planning.trees import Bytes
 from safefit._boosting.upstream import Keywords
 from safefit._core.checkpoint.file import Saved
 from safefit._core.memory.host import HOST
@@ -64,7 +66,7 @@ def survey_shard(parts: list[Keywords], max_bin: int, missing: float | None, cla
     batches = BatchSource(pairs, "the partitions on a worker", classes=classes)
     shape = survey.counted(batches, max_bin, missing, 4 * MIB)
     on_device = max(X.shape[0] * X.shape[1] * is_on_device(X) for X, _ in pairs)
-    shape = shape._replace(whole_bytes=shape.held_bytes, chunkable=False, device_values=on_device)
+    shape = shape._replace(whole_bytes=shape.held_bytes, chunkable=False, in_batches=False, device_values=on_device)
     return Shard(shape, batches.y, batches.targets)
 
 
@@ -117,18 +119,31 @@ def save(fit: str, saved: Saved) -> None:
         monitor.saved = saved
 
 
-class SharedTreeBudget(TrainingCallback):
-    """Runs a `TreeBudget` on each worker. If one has to stop, all do."""
+class SharedGuard(Guard):
+    """The guard on each worker. All have the room of the fullest and the same trees, so all decide alike."""
 
-    def __init__(self, fit: str, rounds: int, room: int | None, saved_bytes: int) -> None:
-        self._fit, self._settings = fit, (rounds, room, saved_bytes)
+    def __init__(self, fit: str, run: Run, rounds: int, room: Room | None, taken: Bytes) -> None:
+        super().__init__(run, rounds, room, taken)
+        self._fit, self._at_first = fit, (taken, 0)
+        del self._run  # Each worker has its own.
 
     def before_training(self, model: Booster) -> Booster:
         monitor = get_worker().plugins.get(self._fit)
-        self._own = monitor and TreeBudget(monitor.run, *self._settings)
-        return model
+        self._run = monitor.run if monitor else Run(HOST)
+        return super().before_training(model)
+
+    def before_iteration(self, model: Booster, epoch: int, evals_log: EvalsLog) -> bool:
+        return _on_any_worker(self._fit not in get_worker().plugins) or super().before_iteration(
+            model, epoch, evals_log
+        )
 
     def after_iteration(self, model: Booster, epoch: int, evals_log: EvalsLog) -> bool:
         model.num_boosted_rounds()  # This may be a collective call, so every worker has to make it.
-        stops = self._fit not in get_worker().plugins or self._own.after_iteration(model, epoch, evals_log)
-        return bool(collective.allreduce(np.array([stops], np.int32), collective.Op.MAX)[0])
+        return super().after_iteration(model, epoch, evals_log)
+
+    def _has_measured_room(self, size: int) -> bool:
+        return not _on_any_worker(not super()._has_measured_room(size))
+
+
+def _on_any_worker(is_so: bool) -> bool:
+    return bool(collective.allreduce(np.array([is_so], np.int32), collective.Op.MAX)[0])

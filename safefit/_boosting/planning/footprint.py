@@ -1,11 +1,12 @@
 """The memory that XGBoost takes on the host, as arithmetic. Each term follows a structure in its source."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from safefit._boosting.planning.trees import NODES_AT_ONCE, TreeParams
 from safefit._boosting.upstream import IS_XGBOOST_3
 from safefit._core.memory.sizes import KIB, MIB
 
@@ -13,11 +14,11 @@ _FIXED = 4 * MIB
 _SLACK = 1.05
 _SPARSE_BELOW = 0.2  # A column with fewer values than this share is stored with row numbers.
 _HISTOGRAM_BIN = 16
-_NODES_AT_ONCE = 512  # The children of the nodes that are expanded together.
 _REGROWTH_HOLES = 40 * MIB  # The histograms share one array, whose smaller forms leave holes as it grows.
 _PAGES_AT_ONCE = 5  # Three are fetched ahead.
-# A node, with the copies that are made when `Booster.reset` saves the model and loads it again.
-NODE_BYTES, _TREE_BYTES = 320, 8 * KIB
+_LEVEL_BYTES = 160  # A category's name and code, in the matrix, in the booster and in its saved form.
+_WEIGHT_BYTES = 40  # Of a linear booster, with its saved form.
+DEFAULT_CACHE = 2**16
 
 
 class Shape(NamedTuple):
@@ -34,6 +35,12 @@ class Shape(NamedTuple):
         held_bytes: What reading it in chunks holds, besides the chunk.
         chunkable: False where XGBoost has to read it by itself.
         device_values: For data that is on a GPU already, the values in its largest batch.
+        kept_bytes: What reading it holds until the fit ends.
+        levels: The number of categories in each categorical column, by position.
+        distinct: The bins of each numeric column, where they were counted.
+        runs: How often each column's value changes from one row to the next, where that was counted.
+        in_batches: Whether the caller hands it over in batches, whose size is theirs to choose.
+        form: "table", or what the caller has made of it already: a "matrix" of its values, or a "quantised" one.
     """
 
     rows: int
@@ -47,6 +54,12 @@ class Shape(NamedTuple):
     held_bytes: int
     chunkable: bool = True
     device_values: int = 0
+    kept_bytes: int = 0
+    levels: Mapping[int, int] = {}
+    distinct: np.ndarray | None = None
+    runs: np.ndarray | None = None
+    in_batches: bool = False
+    form: Literal["table", "matrix", "quantised"] = "table"
 
     @property
     def columns(self) -> int:
@@ -71,64 +84,35 @@ class Shape(NamedTuple):
         return int(8 * self.rows + 4 * self.values + slots * (width + row_numbers + 1 / 8))
 
     def sketch_bytes(self, max_bin: int) -> int:
-        """Size the summaries from which the quantile cuts are chosen."""
-        total = 0
-        for count, columns in zip(*np.unique(self.counts, return_counts=True), strict=True):
-            levels, step = 1, 8 * min(max_bin, count)
-            while 2**levels * (limit := min(count, levels * step + 1)) < count:
-                levels += 1
-            summaries = 16 * limit * (levels + 5) if count > 2 * limit else 32 * limit
-            total += columns * (summaries + 32 * min(count, step) + 512)
-        return int(total)
+        """Size the summaries from which the quantile cuts are chosen.
 
+        Each column has a queue, where a run of equal values is one entry. Only a full queue is summarised, into
+        levels that double as far as there are too many distinct values for the first.
+        """
+        counts = self.counts
+        step = 8 * np.minimum(max_bin, counts)
+        levels, limit = np.ones(self.columns, np.int8), np.minimum(counts, step + 1)
+        while (is_short := limit << levels < counts).any():
+            levels += is_short
+            limit = np.minimum(counts, levels * step + 1)
+        runs = counts if self.runs is None else self.runs
+        levels = levels if self.distinct is None else np.where(self.distinct < max_bin, 1, levels)
+        summaries = np.where(runs > 2 * limit, 16 * limit * (levels + 5), 16 * limit + 12 * runs)
+        sizes = summaries + 16 * (np.minimum(counts, step) + np.minimum(counts, max_bin))
+        return int(sizes.sum() - sizes[list(self.levels)].sum() * self.counted) + 512 * self.columns
 
-class TreeParams(NamedTuple):
-    """The parameters that bear on memory.
+    def with_max_bin(self, max_bin: int) -> "Shape":
+        """Bound the bins that a lower `max_bin` would leave. Categories keep one each."""
+        distinct = np.minimum(max_bin, self.counts if self.distinct is None else self.distinct)
+        return self._replace(bins=min(self.bins, int(distinct.sum()) + sum(self.levels.values())))
 
-    Attributes:
-        method: "hist", "approx", "exact" or "linear".
-        max_depth: 0 for no bound, as is `max_leaves`.
-        min_leaf_rows: The fewest rows that `min_child_weight` lets a leaf have.
-        outputs: Classes, targets or quantiles.
-        vector_leaves: Whether one tree serves all outputs.
-        parallel: TreeParams for each output in a round.
-        objective_bytes: What the objective and the weights take for a row, beyond a gradient.
-        may_stop: Whether it may end before `rounds`.
-        given_cache: The user's `max_cached_hist_node`.
-    """
-
-    method: str
-    max_depth: int
-    max_leaves: int
-    loss_guided: bool
-    min_leaf_rows: float
-    max_bin: int
-    outputs: int
-    vector_leaves: bool
-    parallel: int
-    rounds: int
-    objective_bytes: int
-    weighted: bool
-    may_stop: bool
-    threads: int
-    given_cache: int | None
-
-    def leaves(self, rows: int) -> int:
-        by_rows = max(2, int(rows / self.min_leaf_rows))
-        return min(by_rows, self.max_leaves or by_rows, 2 ** min(self.max_depth or 62, 62))
-
-    def histograms(self, rows: int) -> int:
-        """Count those that a tree makes. The last level needs none."""
-        return min(2 * self.leaves(rows), 2 ** min(self.max_depth or 62, 62))
-
-    def histograms_at_once(self, rows: int) -> int:
-        return min(2 if self.loss_guided else _NODES_AT_ONCE, max(1, self.histograms(rows) // 2))
-
-    def model_bytes(self, nodes_per_tree: int, rounds: int) -> int:
-        if self.method == "linear":
-            return 0
-        count = rounds * self.parallel * (1 if self.vector_leaves else self.outputs)
-        return count * (_TREE_BYTES + nodes_per_tree * (NODE_BYTES + 48 * self.outputs * self.vector_leaves))
+    def share(self, fraction: float) -> "Shape":
+        """Estimate the shape of this fraction of the rows."""
+        counts, rows = np.ceil(self.counts * fraction).astype(np.int64), math.ceil(self.rows * fraction)
+        whole_bytes = self.whole_bytes and int(self.whole_bytes * fraction)
+        return self._replace(
+            rows=rows, counts=counts, size=int(self.size * fraction), whole_bytes=whole_bytes, runs=None
+        )
 
 
 class Route(NamedTuple):
@@ -158,53 +142,98 @@ class Route(NamedTuple):
         return math.ceil(shape.rows / self.chunk_rows(shape, train))
 
 
-def working_bytes(shapes: Sequence[Shape], trees: TreeParams, route: Route) -> tuple[int, int]:
-    """Estimate the peaks while matrices are built and while trees grow, without the trees. Training data is first."""
-    train, outputs = shapes[0], trees.outputs
-    stored = sum(_matrix_bytes(shape, train, trees, route) for shape in shapes if not shape.device_values)
-    labels = sum(shape.rows for shape in shapes) * (4 * outputs + 4)
-    sketch = train.sketch_bytes(trees.max_bin) if trees.method in ("hist", "approx") and not train.device_values else 0
-    if route.matrix == "whole":
-        reading = max((shape.whole_bytes or 0) + 8 * shape.rows for shape in shapes)
-        building = reading + stored + sketch
-    else:
-        reading = max(shape.held_bytes + 3 * min(route.chunk_bytes, 2 * shape.size) for shape in shapes)
-        building = reading + max(stored, sketch)
-        building += 0 if IS_XGBOOST_3 else stored // 2  # It copies the rows so far for each chunk.
-    growing = stored + trees.objective_bytes * train.rows  # The host keeps its matrices while a GPU trains.
-    if not route.on_gpu:
-        growing += _row_bytes(trees) * train.rows + _histogram_bytes(train, trees, route)
-        growing += sum(shape.rows for shape in shapes[1:]) * (12 * outputs + 24)  # Predictions, and sorting for AUC.
-        growing += sketch if trees.method == "approx" else 0
-    return int(_SLACK * (building + 2 * labels)) + _FIXED, int(_SLACK * (growing + labels)) + _FIXED
+class Footprint:
+    """What one fit takes on each route. Training data is first among the shapes."""
 
+    def __init__(self, shapes: Sequence[Shape], trees: TreeParams) -> None:
+        self.shapes, self.trees, self.train = shapes, trees, shapes[0]
+        is_sketched = trees.has_histograms and not self.train.device_values and self.train.form != "quantised"
+        self._sketch = self.train.sketch_bytes(trees.max_bin) if is_sketched else 0
+        self._quantised = [shape.quantised_bytes(self.train.widest_column) for shape in shapes]
 
-def _matrix_bytes(shape: Shape, train: Shape, trees: TreeParams, route: Route) -> int:
-    per_bin = (24 + 8 * trees.threads) * train.bins
-    if route.matrix == "pages":
-        return min(_PAGES_AT_ONCE, route.page_count(shape, train) + 1) * route.page_bytes(shape, train) + per_bin
-    if trees.method == "hist":
-        return shape.quantised_bytes(train.widest_column) + per_bin
-    plain = 8 * (shape.values + shape.rows)
-    if shape is not train or route.on_gpu:
-        return plain
-    # A second copy is sorted by column, and "approx" quantises again in each round while the last result is held.
-    return int(2.25 * plain) + (2 * shape.quantised_bytes(train.widest_column) if trees.method == "approx" else 0)
+    def building(self, route: Route) -> int:
+        """Estimate the peak while the matrices are built."""
+        shapes, stored = self.shapes, self._stored(route)
+        if route.matrix == "whole":
+            reading = max((shape.whole_bytes or 0) + 8 * shape.rows * (shape.form == "table") for shape in shapes)
+            building = reading + stored + self._sketch
+        else:
+            reading = max(shape.held_bytes + 3 * min(route.chunk_bytes, 2 * shape.size) for shape in shapes)
+            building = reading + max(stored, self._sketch)
+            building += 0 if IS_XGBOOST_3 else stored // 2  # It copies the rows so far for each chunk.
+        if self.train.form == "matrix":  # It is quantised in the first round, beside the gradients.
+            building += 12 * self.trees.outputs * self.train.rows + self.trees.base.resident
+        return self._with_slack(building + 2 * self._labels())
 
+    def growing(self, route: Route) -> int:
+        """Estimate the peak while trees grow, without what depends on their size: themselves, and their histograms."""
+        return self._with_slack(self._stored(route) + self._rows(route) + self._labels())
 
-def _row_bytes(trees: TreeParams) -> int:
-    """Size a row's prediction and gradient, its place, and the blocks that sort the rows into nodes."""
-    copied_gradients = 8 * (trees.outputs if trees.vector_leaves else (trees.outputs > 1) + (trees.parallel > 1))
-    return 12 * trees.outputs + copied_gradients + 28 + 16 * (trees.method == "approx")
+    def histograms(self, route: Route, leaves: int | None = None) -> int:
+        """Size the histograms of trees with up to this many leaves, with no more than that many of them cached."""
+        trees, train, cap = self.trees, self.train, route.cache or DEFAULT_CACHE
+        if route.on_gpu or trees.method == "linear":
+            return 0
+        if leaves is not None:
+            trees, cap = trees._replace(max_leaves=leaves), min(cap, leaves)
+        made = trees.histograms(train.rows)
+        if trees.method == "exact":
+            return trees.boosters * 2 * made * 128 * (trees.threads + 1)
+        held = min(made, max(trees.given_cache or cap, trees.histograms_at_once(train.rows))) + trees.threads - 1
+        pages = route.page_count(train, train) if route.matrix == "pages" else 1
+        bookkeeping = pages * (min(made, NODES_AT_ONCE // 2) * 12 * KIB + 96 * made) + 256 * made
+        size = trees.boosters * held * train.bins * _HISTOGRAM_BIN * (trees.outputs if trees.vector_leaves else 1)
+        return size + min(size, _REGROWTH_HOLES) + trees.boosters * bookkeeping
 
+    def peak(self, route: Route, model: int = 0) -> int:
+        """Estimate the peak if the histograms are at their most, and the trees take `model` bytes."""
+        return max(self.building(route), self.growing(route) + self.histograms(route) + model)
 
-def _histogram_bytes(train: Shape, trees: TreeParams, route: Route) -> int:
-    made, at_once = trees.histograms(train.rows), trees.histograms_at_once(train.rows)
-    if trees.method in ("exact", "linear"):
-        return 2 * made * 128 * (trees.threads + 1) * (trees.method == "exact")
-    cap = trees.given_cache or route.cache or 2**16
-    held = min(made, max(cap, at_once)) + trees.threads
-    pages = route.page_count(train, train) if route.matrix == "pages" else 1
-    bookkeeping = pages * (min(made, _NODES_AT_ONCE // 2) * 12 * KIB + 96 * made) + 256 * made
-    size = held * train.bins * _HISTOGRAM_BIN * (trees.outputs if trees.vector_leaves else 1)
-    return size + min(size * 3 // 5, _REGROWTH_HOLES) + bookkeeping
+    def largest_model(self, rounds: int | None = None) -> int:
+        """Size the trees at their largest: those of all rounds, with any that the fit goes on from, or of some."""
+        trees, levels = self.trees, max(self.train.levels.values(), default=0)
+        grown = trees.round_of(trees.leaves(self.train.rows), levels).total
+        return trees.base.total + trees.rounds * grown if rounds is None else rounds * grown
+
+    def _with_slack(self, size: int) -> int:
+        levels = _LEVEL_BYTES * sum(self.train.levels.values()) * len(self.shapes)
+        kept = sum(shape.kept_bytes for shape in self.shapes)
+        return int(_SLACK * size) + self.trees.boosters * (levels + kept) + _FIXED
+
+    def _labels(self) -> int:
+        return sum(shape.rows for shape in self.shapes if shape.form == "table") * (4 * self.trees.targets + 4)
+
+    def _stored(self, route: Route) -> int:
+        return self.trees.boosters * sum(self._matrix(index, route) for index in range(len(self.shapes)))
+
+    def _matrix(self, index: int, route: Route) -> int:
+        shape, train, trees, quantised = self.shapes[index], self.train, self.trees, self._quantised[index]
+        if shape.device_values or shape.form == "quantised" or (index and shape.form == "matrix"):
+            return 0
+        per_bin = (16 + 8 * trees.threads) * train.bins
+        if route.matrix == "pages":
+            return min(_PAGES_AT_ONCE, route.page_count(shape, train) + 1) * route.page_bytes(shape, train) + per_bin
+        if trees.method == "hist":
+            return quantised + per_bin
+        plain = 8 * (shape.values + shape.rows)
+        own = plain if shape.form == "table" else 0
+        if index or route.on_gpu:
+            return own
+        # A second copy is sorted by column, and "approx" quantises again in each round while the last result is held.
+        by_column = int(1.25 * plain) + 16 * (trees.threads + 1) * shape.columns
+        return own + by_column + (2 * (quantised + per_bin) if trees.method == "approx" else 0)
+
+    def _rows(self, route: Route) -> int:
+        """Size what training keeps for each row. The host keeps its matrices and the objective's while a GPU trains."""
+        trees, train = self.trees, self.train
+        size = trees.objective_bytes * train.rows
+        if route.on_gpu:
+            return trees.boosters * size
+        # A prediction and a gradient, a place in each parallel tree, and the blocks that sort the rows into nodes.
+        copied_gradients = 8 * (trees.outputs if trees.vector_leaves else (trees.outputs > 1) + (trees.parallel > 1))
+        places = 24 + 4 * trees.parallel if trees.has_histograms else 12 * (trees.method == "exact")
+        size += train.rows * (12 * trees.outputs + copied_gradients + places + 16 * (trees.method == "approx"))
+        size += sum(shape.rows for shape in self.shapes[1:]) * (12 * trees.outputs + 24)  # With the sorting for AUC.
+        size += _WEIGHT_BYTES * train.columns * trees.outputs * (trees.method == "linear")
+        # "approx" sketches in each round, and a later booster does while the earlier ones hold all this.
+        return trees.boosters * size + self._sketch * (trees.method == "approx" or trees.boosters > 1)

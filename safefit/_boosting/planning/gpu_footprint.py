@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from safefit._boosting.planning.footprint import Shape, TreeParams
+from safefit._boosting.planning.footprint import Shape
+from safefit._boosting.planning.trees import TreeParams
 from safefit._boosting.upstream import IS_XGBOOST_3
 from safefit._core.memory.sizes import MIB
 
@@ -37,7 +38,7 @@ def gpu_bytes(shapes: Sequence[Shape], trees: TreeParams, cache: int | None, fre
         held += sum(8 * (shape.values + shape.rows) for shape in shapes)
         growing = tree_bytes(train, trees, cache) + 24 * train.values if trees.method == "approx" else 0
     sketching = min(int(_SLACK * sketch) + _FIXED, int(_SKETCH_SHARE * free))
-    return max(sketching, int(_SLACK * max(sum(matrices) + second, held + growing)) + _FIXED)
+    return max(sketching, int(_SLACK * trees.boosters * max(sum(matrices) + second, held + growing)) + _FIXED)
 
 
 def ellpack_bytes(shape: Shape, train: Shape) -> int:

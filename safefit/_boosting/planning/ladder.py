@@ -1,13 +1,17 @@
 """The plan of a fit in this process: it looks at the data no more closely than the budget calls for."""
 
 import contextlib
+from collections.abc import Sequence
 
 from safefit._boosting.cards import find_card
 from safefit._boosting.data.datasets import Datasets, moved_to_host
 from safefit._boosting.planning import survey
-from safefit._boosting.planning.footprint import Route, Shape, working_bytes
+from safefit._boosting.planning.footprint import Footprint, Route, Shape
 from safefit._boosting.planning.gpu_footprint import gpu_bytes
-from safefit._boosting.planning.routes import MIN_USEFUL_CACHE, Budget, Choice, choose, chunk_bytes_for
+from safefit._boosting.planning.refusal import refusal
+from safefit._boosting.planning.room import Room
+from safefit._boosting.planning.routes import MIN_USEFUL_CACHE, Budget, choose, chunk_bytes_for
+from safefit._boosting.planning.trees import TreeParams
 from safefit._boosting.upstream import IS_XGBOOST_3, Keywords, XGBModel, device_parameter
 from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.host import HOST
@@ -34,7 +38,8 @@ class Ladder:
     Below those of a GPU come the same with the data quantised on the host, and then those of the CPU.
 
     Attributes:
-        route: The current one. `estimate` and `tree_room` are as in `Choice`.
+        route: The current one. `estimate` is its expected peak on the device that computes.
+        room: What it leaves for the trees, if the largest would not fit.
         card: The GPU that it is for, or None for the CPU.
         why_no_card: Why XGBoost will train on the CPU although a GPU was asked for.
         shapes: Of each of the data sets. Empty if XGBoost has to read them by itself, with memory that is not known.
@@ -43,12 +48,13 @@ class Ladder:
 
     route: Route
     budget: Budget
+    room: Room | None
 
     def __init__(self, estimator: XGBModel, arguments: Keywords, limit: Limit) -> None:
         self._estimator, self._arguments, self._limit = estimator, arguments, limit
         self.card, self.why_no_card = find_card(device_parameter(estimator))
         self.fallbacks: tuple[str, ...] = ()
-        self._start(Datasets(estimator, arguments))
+        self._start(self._read())
 
     @property
     def left_the_gpu(self) -> bool:
@@ -71,6 +77,7 @@ class Ladder:
             self._survey()
             details = f"{self.shapes[0].rows:,} rows, {self.shapes[0].columns:,} columns, {self.shapes[0].bins:,} bins"
             details += f", at most {self.route.cache:,} cached histograms" if self.route.cache else ""
+            details += "; the largest trees would not fit, so they grow under a guard" if self.room else ""
         details += f"; on the CPU because {self.why_no_card}" if self.why_no_card else ""
         pool, limit = self.card or HOST, self.budget.host if self.budget.card is None else self.budget.card
         return Plan(self.strategy, details, pool.name, self.estimate, limit, self.fallbacks)
@@ -92,27 +99,30 @@ class Ladder:
             self.route = failed._replace(cache=1)
         return self.route != failed or self._retreat()
 
+    def move_to(self, route: Route) -> None:
+        """Take a route that has more room for the trees."""
+        assert self.room is not None
+        self.route, self.room = route, Room.if_short(self.room.fit, self.budget, route)
+
     def _start(self, data: Datasets) -> None:
         """Stand on the first route that fits, for this data and on the current device."""
         self.data, self._is_surveyed = data, False
         self.shapes: list[Shape] = []
         self._measure()
         route = Route("chunks" if data.streamed else "whole", None, chunk_bytes_for(self.budget.host), bool(self.card))
-        self.route, self.estimate, self.tree_room = Choice(route, 0)
+        self.route, self.estimate, self.room = route, 0, None
         # On a GPU the shape of a table says enough, whoever reads it.
         if not (data.sources or (self.card and all(len(getattr(X, "shape", ())) == 2 for X, _ in data.pairs))):
             return
         try:
-            labels = on_host(data.pairs[0][1])
-            self._trees = survey.tree_params(self._estimator, labels, data.targets, data.weighted)
-        except (TypeError, ValueError):  # A parameter is malformed, and XGBoost's own error names it.
+            self._trees = self._tree_params()
+        except (TypeError, ValueError, OSError):  # A parameter is malformed, and XGBoost's own error names it.
             if data.streamed:
                 raise
             return
         if data.streamed and self._trees.method != "hist":
             raise ValueError("Batches can be trained on only with tree_method='hist' and a tree booster.")
-        self.shapes = [survey.worst_case(source, self._trees.max_bin) for source in data.sources]
-        self.shapes = self.shapes or [survey.unread(X, self._trees.max_bin) for X, _ in data.pairs]
+        self.shapes = self._bounded_shapes()
         if self._is_plainly_inside():
             return
         if self.card:
@@ -120,11 +130,31 @@ class Ladder:
             self._measure()
         self._survey()
 
+    def _read(self) -> Datasets:
+        return Datasets(self._estimator, self._arguments)
+
+    def _tree_params(self) -> TreeParams:
+        data, base = self.data, self._arguments.get("xgb_model")
+        return survey.tree_params(self._estimator, on_host(data.pairs[0][1]), data.targets, data.weighted, base)
+
+    def _bounded_shapes(self) -> list[Shape]:
+        shapes = [survey.worst_case(source, self._trees.max_bin) for source in self.data.sources]
+        return shapes or [survey.unread(X, self._trees.max_bin) for X, _ in self.data.pairs]
+
+    def _counted_shapes(self, chunk_bytes: int) -> list[Shape]:
+        settings = self._trees.max_bin, self._estimator.missing, chunk_bytes, self._feature_types
+        return [survey.counted(source, *settings) for source in self.data.sources] or self.shapes
+
+    @property
+    def _feature_types(self) -> list[str]:
+        return list(types) if isinstance(types := self._estimator.feature_types, Sequence) else []
+
     def _measure(self) -> None:
         """Set the budget from what is free. `memory_limit` is for the device that computes."""
         host_limit, host_free = Limit(given=False) if self.card else self._limit, HOST.free()
         free = self.card.free() if self.card else 0
-        self._ceiling = Budget(host_limit.resolve(host_free), self._limit.resolve(free) if self.card else None, free)
+        on_card = self._limit.resolve(free) if self.card else None
+        self._ceiling = Budget(host_limit.resolve(host_free), on_card, free, 0 if self.card else host_free)
         self.budget = self._ceiling
         if not host_limit.given:
             self.budget = self.budget._replace(host=host_limit.resolve(fair_share(host_free)))
@@ -134,8 +164,10 @@ class Ladder:
     def _is_plainly_inside(self) -> bool:
         """Tell whether upstream's own way fits at the worst, and no cap would make it faster."""
         trees, rows, budget = self._trees, self.shapes[0].rows, self.budget
-        building, growing = working_bytes(self.shapes, trees, self.route)
-        self.estimate = host = max(building, growing + trees.model_bytes(2 * trees.leaves(rows), trees.rounds))
+        if "c" in self._feature_types:  # Only the codes tell how many categories there are.
+            return False
+        fit = Footprint(self.shapes, trees)
+        self.estimate = host = fit.peak(self.route, fit.largest_model())
         if budget.card is None:
             return host <= budget.host and trees.histograms(rows) <= MIN_USEFUL_CACHE
         self.estimate = gpu_bytes(self.shapes, trees, None, budget.card_free)
@@ -145,10 +177,9 @@ class Ladder:
         """Count the data's values and bins, unless that is done, and take the first route that fits them."""
         if self._is_surveyed:
             return
-        self._is_surveyed, size = True, min(_SURVEY_CHUNK, chunk_bytes_for(self.budget.host))
-        settings = self._trees.max_bin, self._estimator.missing, size
+        self._is_surveyed = True
         try:
-            self.shapes = [survey.counted(source, *settings) for source in self.data.sources] or self.shapes
+            self.shapes = self._counted_shapes(min(_SURVEY_CHUNK, chunk_bytes_for(self.budget.host)))
         except (TypeError, ValueError) as error:
             if self.data.streamed:
                 raise
@@ -167,7 +198,13 @@ class Ladder:
         self._retreat()
 
     def _choose(self, failed: Route | None) -> None:
-        self.route, self.estimate, self.tree_room = choose(self.shapes, self._trees, self.budget, failed)
+        fit = Footprint(self.shapes, self._trees)
+        if (choice := choose(fit, self.budget, failed)) is None:
+            raise refusal(fit, self.budget)
+        self.route, self.estimate = choice
+        if Room.if_short(fit, self.budget, self.route):  # The shares of other workers are no reason to stop early.
+            self.budget = self.budget._replace(host=self._ceiling.host)
+        self.room = Room.if_short(fit, self.budget, self.route)
 
     def _retreat(self) -> bool:
         """Take the data off the GPU, or else the training, and say whether either was there."""

@@ -1,24 +1,43 @@
 """What a plan needs to know: of the estimator's parameters, and of the data from its shape or from one pass."""
 
+import json
 import os
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
+from xgboost import Booster
 
-from safefit._boosting.data.sources import Source
-from safefit._boosting.planning.footprint import Shape, TreeParams
-from safefit._boosting.upstream import XGBClassifier, XGBModel, given_parameters, is_forest, tree_method
+from safefit._boosting.data.sources import BatchSource, Source
+from safefit._boosting.planning.census import Census
+from safefit._boosting.planning.footprint import Shape
+from safefit._boosting.planning.trees import Bytes, TreeParams, bytes_of_file
+from safefit._boosting.upstream import (
+    BaseModel,
+    Keywords,
+    XGBClassifier,
+    XGBModel,
+    booster_of,
+    given_parameters,
+    is_forest,
+    tree_method,
+)
 from safefit._tables.arrays import Table, is_on_device
+from safefit._tables.frames import labels_of
 from safefit._tables.values import columns_of, is_sparse
 
 _MINIMA = {"max_bin": 2, "max_depth": 0, "max_leaves": 0, "num_parallel_tree": 1}
 # One over the largest Hessian that a row can have, for the objectives that have one.
 _ROWS_PER_HESSIAN = {"reg:squarederror": 1, "binary:logistic": 2, "multi:softprob": 2, "multi:softmax": 2}
+_INHERITED = "max_depth", "max_leaves", "max_bin", "grow_policy", "min_child_weight", "num_parallel_tree", "num_class"
+_PARTS_OF_A_MODEL = 16
 
 
-def tree_params(estimator: XGBModel, labels: ArrayLike, targets: int, weighted: bool) -> TreeParams:
-    """Read the parameters that bear on memory."""
-    given = given_parameters(estimator)
+def tree_params(
+    estimator: XGBModel, labels: ArrayLike, targets: int, weighted: bool, base: BaseModel = None
+) -> TreeParams:
+    """Read the parameters that bear on memory. `base` is the fit's `xgb_model`."""
+    given, method = _inherited(base) | given_parameters(estimator), tree_method(estimator)
     for name, least in _MINIMA.items():
         if int(given.get(name, least)) < least:
             raise ValueError(f"{name}={given[name]!r} is out of range. It must be at least {least}.")
@@ -28,13 +47,14 @@ def tree_params(estimator: XGBModel, labels: ArrayLike, targets: int, weighted: 
     outputs *= np.size(given.get("quantile_alpha", 0.5))
     threads = int(given["n_jobs"] if "n_jobs" in given else given.get("nthread", 0))
     rows_per_hessian = 0 if weighted else _ROWS_PER_HESSIAN.get(str(objective), 0)
-    return TreeParams(
-        method=tree_method(estimator),
+    trees = TreeParams(
+        method=method,
         max_depth=int(given.get("max_depth", 6)),
-        max_leaves=int(given.get("max_leaves", 0)),
+        max_leaves=0 if method == "exact" else int(given.get("max_leaves", 0)),
         loss_guided=given.get("grow_policy") in ("lossguide", 1),
         min_leaf_rows=max(1, float(given.get("min_child_weight", 1)) * rows_per_hessian),
         max_bin=int(given.get("max_bin", 256)),
+        targets=targets,
         outputs=outputs,
         vector_leaves=given.get("multi_strategy") == "multi_output_tree",
         parallel=int(given.get("n_estimators", 100) if is_forest(estimator) else given.get("num_parallel_tree", 1)),
@@ -42,14 +62,20 @@ def tree_params(estimator: XGBModel, labels: ArrayLike, targets: int, weighted: 
         objective_bytes=_objective_bytes(objective, outputs) + 12 * outputs * (given.get("booster") == "dart"),
         weighted=weighted,
         may_stop="early_stopping_rounds" in given or bool(given.get("callbacks")),
-        threads=threads if threads > 0 else os.cpu_count() or 1,
+        threads=threads if threads > 0 else _default_threads(),
         given_cache=int(given["max_cached_hist_node"]) if "max_cached_hist_node" in given else None,
+        count_name="num_parallel_tree"
+        if estimator.get_num_boosting_rounds() == 1 and not is_forest(estimator)
+        else "n_estimators",
     )
+    return trees._replace(base=_bytes_of(base, trees))
 
 
 def worst_case(source: Source, max_bin: int) -> Shape:
     """Bound a data set's values and bins without reading it. Most fits are well inside their budget even so."""
-    return _shape(source, np.full(source.columns, source.rows), np.full(source.columns, max_bin), None)
+    levels = dict(enumerate(map(len, source.categories.values())))
+    bins = source.columns * min(source.rows, max_bin)
+    return _shape(source, np.full(source.columns, source.rows), bins, max_bin, levels)
 
 
 def unread(table: Table, max_bin: int) -> Shape:
@@ -70,44 +96,82 @@ def unread(table: Table, max_bin: int) -> Shape:
     )
 
 
-def counted(source: Source, max_bin: int, missing: float | None, chunk_bytes: int) -> Shape:
-    """Count each column's values and bins, and the values of the longest row, in one pass."""
-    counts, longest_row = np.zeros(source.columns, np.int64), 0
-    seen: dict[int | None, np.ndarray] = {}
+def counted(
+    source: Source, max_bin: int, missing: float | None, chunk_bytes: int, types: Sequence[str] | None = None
+) -> Shape:
+    """Count each column's values and bins, and the values of the longest row, in one pass.
 
-    def meet(column: int | None, values: np.ndarray) -> np.ndarray:
-        present = ~np.isnan(values) & (values != np.float32(np.nan if missing is None else missing))
-        if len(known := seen.get(column, values[:0])) < max_bin:
-            seen[column] = np.unique(np.concatenate([known, values[present]]))[:max_bin].copy()
-        return present
-
-    for chunk in source.chunks(max(1, chunk_bytes * source.rows // max(1, source.size))):
+    Args:
+        types: The `feature_types`, if any, which may say that a column of numbers holds codes.
+    """
+    census, named = None, {}
+    size = (
+        source.size
+        if source.size < source.rows * source.columns
+        else max(source.size, 8 * source.rows * source.columns)
+    )
+    for chunk in source.chunks(max(1, chunk_bytes * source.rows // max(1, size))):
+        if census is None:
+            labels = labels_of(chunk.X) if source.categories else []
+            named = {at: len(source.categories[label]) for at, label in enumerate(labels) if label in source.categories}
+            categorical = sorted(
+                {*named, *(at for at, kind in enumerate(types or ()) if kind == "c" and at < source.columns)}
+            )
+            census = Census(source.columns, max_bin, missing, categorical, chunk_bytes // 4)
         if is_sparse(chunk.X):
-            present = meet(None, chunk.X.data.astype(np.float32))  # No column has more distinct values than all.
-            counts += np.bincount(chunk.X.indices[present], minlength=source.columns)
-            lengths = np.diff(chunk.X.indptr) - np.diff(np.searchsorted(np.flatnonzero(~present), chunk.X.indptr))
+            census.add_sparse(chunk.X)
+        elif isinstance(chunk.X, np.ndarray):
+            census.add_dense(np.asarray(chunk.X, np.float32))
         else:
-            lengths = np.zeros(chunk.X.shape[0], np.int32)
-            for column, values in enumerate(columns_of(chunk.X)):
-                counts[column] += np.count_nonzero(present := meet(column, values))
-                lengths += present
-        longest_row = max(longest_row, int(lengths.max()))
-    distinct = len(seen[None]) if None in seen else [len(seen.get(column, ())) for column in range(source.columns)]
-    return _shape(source, counts, np.maximum(1, np.minimum(counts, distinct)), longest_row)
+            census.add_dense(np.stack(list(columns_of(chunk.X))).T)
+    assert census is not None
+    distinct, levels = census.distinct, dict(zip(categorical, census.levels.tolist(), strict=True)) | named
+    shape = _shape(source, census.counts, int(distinct.sum()), int(distinct.max()), levels)
+    return shape._replace(longest_row=census.longest_row, counted=True, distinct=distinct, runs=census.runs)
 
 
-def _shape(source: Source, counts: np.ndarray, bins: np.ndarray, longest_row: int | None) -> Shape:
-    levels = [len(known) for known in source.categories.values()]
+def _shape(source: Source, counts: np.ndarray, bins: int, widest_column: int, levels: dict[int, int]) -> Shape:
     return Shape(
         rows=source.rows,
         counts=counts,
-        bins=int(bins.sum()) + sum(levels),
-        widest_column=max([int(bins.max(initial=1)), *levels]),
-        longest_row=source.columns if longest_row is None else longest_row,
-        counted=longest_row is not None,
+        bins=max(1, bins + sum(levels.values())),
+        widest_column=max([widest_column, *levels.values()]),
+        longest_row=source.columns,
+        counted=False,
         size=source.size,
         whole_bytes=source.whole_bytes,
         held_bytes=source.held_bytes,
+        kept_bytes=getattr(source, "kept_bytes", 0),
+        levels=levels,
+        in_batches=isinstance(source, BatchSource),
+    )
+
+
+def _inherited(base: BaseModel) -> Keywords:
+    """Read the parameters that a booster in memory passes on to a fit that does not set them."""
+    found: Keywords = {}
+    if isinstance(base, Booster | XGBModel):
+        json.loads(booster_of(base).save_config(), object_hook=found.update)
+    return {name: found[name] for name in _INHERITED if name in found}
+
+
+def _bytes_of(base: BaseModel, trees: TreeParams) -> Bytes:
+    """Size the trees that a fit goes on from. Those of a booster are saved for that, a few at a time."""
+    if base is None or not trees.per_round:
+        return Bytes()
+    if not isinstance(base, Booster | XGBModel):
+        return bytes_of_file(len(base) if isinstance(base, bytearray) else os.path.getsize(base))
+    booster, size = booster_of(base), Bytes()
+    rounds = booster.num_boosted_rounds()
+    for first in range(0, rounds, step := rounds // _PARTS_OF_A_MODEL + 1):
+        size = size.plus(trees.measured(booster[first : min(rounds, first + step)].save_raw("ubj"), 0)[0])
+    return size
+
+
+def _default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return (
+        min(cores, int(asked)) if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked) else cores
     )
 
 

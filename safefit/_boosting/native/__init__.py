@@ -1,0 +1,1 @@
+"""XGBoost's `train` and `cv`, through the driver of the estimators."""
