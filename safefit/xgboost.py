@@ -9,7 +9,7 @@ from typing import Any as _Any
 import xgboost as _upstream
 from xgboost import *  # noqa: F403
 
-from safefit._boosting.estimators import (  # type: ignore[assignment]
+from safefit._boosting.estimators import (
     XGBClassifier,
     XGBRanker,
     XGBRegressor,

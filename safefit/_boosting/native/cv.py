@@ -118,7 +118,7 @@ class _Validation:
 
     def run(self, matrix: DMatrix, limit: Limit, together: bool) -> tuple[Scores, Report]:
         self._together, count = together, len(self._folds) if together else 1
-        arguments = {"X": matrix, "y": None, "evals": (), "verbose": False}
+        arguments: Keywords = {"X": matrix, "y": None, "evals": (), "verbose": False}
         arguments |= {"folds_at_once": count, "shares": self._folds.shares}
         NativeDriver(self._call, self._fit, arguments, None, None).fit(limit, to_cpu=False)
         return self._scores, report(self._call)
@@ -141,8 +141,8 @@ class _Validation:
         self._scores = {}
         for name in (name.removesuffix("-mean") for name in tables[0] if name.endswith("-mean")):
             rounds_by_fold = list(zip(*(table[f"{name}-mean"] for table in tables), strict=True))
-            self._scores[f"{name}-mean"] = [np.mean(each) for each in rounds_by_fold]  # type: ignore[misc]
-            self._scores[f"{name}-std"] = [np.std(each) for each in rounds_by_fold]  # type: ignore[misc]
+            self._scores[f"{name}-mean"] = [np.mean(each) for each in rounds_by_fold]
+            self._scores[f"{name}-std"] = [np.std(each) for each in rounds_by_fold]
         return twin
 
     def _train(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from xgboost import Booster
 
@@ -110,10 +110,10 @@ class TreeParams(NamedTuple):
         """Bound what it takes to save a few rounds, from the count of their splits, which takes nothing."""
         if self.vector_leaves:  # XGBoost 2 cannot count theirs.
             return 0
-        names, splits = trees.feature_names, trees.get_score(importance_type="weight")
-        bits = sum(splits.get(names[at] if names else f"f{at}", 0) * count for at, count in levels.items())  # type: ignore[operator]
+        names, splits = trees.feature_names, cast(dict[str, float], trees.get_score(importance_type="weight"))
+        bits = int(sum(splits.get(names[at] if names else f"f{at}", 0) * count for at, count in levels.items()))
         count = self.per_round * trees.num_boosted_rounds()
-        size = self.bytes_of(count, count + 2 * int(sum(splits.values())), int(bits), int(bits))  # type: ignore[arg-type]
+        size = self.bytes_of(count, count + 2 * int(sum(splits.values())), bits, bits)
         return size.resident + size.saving // _SAVED_ONLY
 
     def measured(self, saved: bytes | bytearray, levels: int) -> tuple[Bytes, int]:
