@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from safefit._gp.optimizers.newton.graphs import is_same
-from safefit._gp.optimizers.newton.space import Block, Space, as_array
+from safefit._gp.optimizers.newton.space import Block, Space, as_array, bending
 from safefit._gp.optimizers.newton.trust_region import Array
 from safefit._gp.upstream.parameters import prior_transform
 from safefit._gp.upstream.threads import evaluation_lock
@@ -111,16 +111,16 @@ class MemberPriors:
         return loss + sum(float(term.detach()) for _, _, term in self._pending)
 
     def add_derivatives(self, point: Array, values: Array, slopes: Array, gradient: Array, curvature: Array) -> None:
-        """Add those at the point of the last `loss`."""
-        first, second = _derivatives(self._table, point, values, slopes, self._is_log)
-        gradient += first
-        curvature.ravel()[:: len(point) + 1] += second
+        """Add those at the point of the last `loss` to the likelihood's, and the `bending` of all but the table."""
         raw_slopes = self._space.raw_slopes(self._whole) if self._others else slopes
         for subject, copy, term in self._pending:
             if term.requires_grad and subject.requires_grad:
                 first, second = self._gauss_newton(subject, copy, term, raw_slopes)
                 gradient += first
                 curvature += second
+        first, second = _derivatives(self._table, point, values, slopes, self._is_log)
+        curvature.ravel()[:: len(point) + 1] += second + bending(gradient, self._is_log)
+        gradient += first
 
     def _term(self, module: Module, prior: priors.Prior, closure: Callable[[Module], Tensor]) -> tuple[Tensor, ...]:
         """Compute what a prior is placed on, a copy of that with no graph, and this model's loss from the copy."""

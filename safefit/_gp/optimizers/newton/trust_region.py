@@ -13,6 +13,10 @@ Array = NDArray[np.float64]
 TOLERANCE = 1e-6
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 1.0, 8.0, 1e-7
 _MOST_STEPS = 500
+# A step may end as high as the worst of this many losses, but lose at most this many times what it was to gain.
+_MEMORY, _OVERSHOOT = 5, 5.0
+# It also ends when this many steps have each gained about the tolerance.
+_WINDOW = 10
 # The curvature is corrected to agree with this many of the last steps, as long as they were this short.
 _SECANTS, _SECANT_WITHIN = 3, 1.0
 
@@ -35,11 +39,14 @@ class Breakdown(ArithmeticError):
 
 
 class TrustRegion:
-    """One descent from `start`. `point` and `loss` are always those of the last step taken.
+    """One descent from `start`. `point` and `loss` are always the best so far.
+
+    A step has only to beat the worst of the last few losses (Grippo, Lampariello and Lucidi 1986). In a curved valley
+    it may then overshoot, and the next returns to the floor.
 
     Args:
         tolerance: It ends when the next step is expected to gain less than this.
-        slack: How far the loss may be off. A step that seems to lose less than this is taken on the model's word.
+        slack: How far an estimated loss may be off. A step that seems to lose less is taken on the model's word.
 
     Attributes:
         has_converged: False if it ran out of steps, or if no step lowered the loss although the gradient promised it.
@@ -69,11 +76,18 @@ class TrustRegion:
         self.loss = self._surface.loss(self.point)
         if not math.isfinite(self.loss):
             raise Breakdown("the loss is not finite at the starting point")
+        self._here, self._losses, lowest = self.point, [self.loss], [self.loss]
         model = _Model(*self._derivatives())
         for _ in range(self._most_steps):
             if (step := self._advance(model)) is None:
                 return
+            if self._losses[-1] < self.loss + self.slack:
+                self.point, self.loss = self._here, self._losses[-1]
             yield
+            lowest.append(self.loss)
+            if len(lowest) > _WINDOW and lowest[-_WINDOW - 1] - self.loss < 2 * _WINDOW * self.tolerance:
+                self.has_converged = True
+                return
             model.update(step, *self._derivatives())
 
     def _derivatives(self) -> tuple[Array, Array | None]:
@@ -83,23 +97,25 @@ class TrustRegion:
         return gradient, curvature
 
     def _advance(self, model: "_Model") -> Array | None:
-        """Move to a better point and return the step, or return None if there is no more to gain."""
-        below, above = self._lower - self.point, self._upper - self.point
+        """Move on and return the step, or return None if there is no more to gain."""
+        below, above = self._lower - self._here, self._upper - self._here
         while self.radius > _SMALLEST_RADIUS:
             step = bounded_step(model.gradient, model.hessian, below, above, self.radius)
             expected, length = model.gain(step), math.sqrt(step @ step)
             if expected < self.tolerance * min(1.0, self.radius):
                 self.has_converged = True
                 return None
-            trial = np.minimum(np.maximum(self.point + step, self._lower), self._upper)
+            trial = np.minimum(np.maximum(self._here + step, self._lower), self._upper)
             loss = self._surface.loss(trial)
-            gain = self.loss - loss if math.isfinite(loss) else -math.inf
-            if gain + self.slack < 0.25 * expected:
+            gain = self._losses[-1] - loss if math.isfinite(loss) else -math.inf
+            slack = self.slack + min(max(self._losses[-_MEMORY:]) - self._losses[-1], _OVERSHOOT * expected)
+            if gain + slack < 0.25 * expected:
                 self.radius = length * (0.5 if gain > 0 else 0.25)
             elif gain > 0.6 * expected:
                 self.radius = min(max(self.radius, 2 * length), _LARGEST_RADIUS)
-            if gain + self.slack > 0:
-                self.point, self.loss = trial, loss
+            if gain + slack > 0:
+                self._here = trial
+                self._losses.append(loss)
                 return step
         return None
 

@@ -10,7 +10,7 @@ from safefit._gp.optimizers.newton.arrays.kernels import term_of
 from safefit._gp.optimizers.newton.arrays.reading import Reading
 from safefit._gp.optimizers.newton.arrays.warp import Warp
 from safefit._gp.optimizers.newton.priors import Priors
-from safefit._gp.optimizers.newton.space import Space, bending
+from safefit._gp.optimizers.newton.space import Space
 from safefit._gp.optimizers.newton.trust_region import Array, Surface
 
 # Matrices that a term may make for a moment, and arrays of the size of the features and of the images.
@@ -97,7 +97,6 @@ class ArraySurface(Surface):
         images *= slopes[:, None]
         half = images @ triangle @ images.T
         curvature = (half + half.T) / 2
-        curvature.ravel()[:: count + 1] += bending(gradient, self.chart.is_log)
         self._priors.add_derivatives(self._point, self._values, slopes, gradient, curvature)
         return gradient / rows, curvature / rows
 
