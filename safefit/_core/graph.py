@@ -11,7 +11,7 @@ import logging
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from types import (
     BuiltinFunctionType,
@@ -28,6 +28,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CONTAINERS = frozenset({dict, OrderedDict, set})
 # These belong to the process, not to the model.
 _SHARED = (type, ModuleType, CodeType, FrameType, BuiltinFunctionType, enum.Enum, logging.Logger, threading.Thread)
 
@@ -126,6 +127,9 @@ class _Walk:
                 rule.tidy(target)
             # Writing to the dict goes round __setattr__, which modules and frozen dataclasses override.
             for name, value in list(attributes.items()):
+                # Most of a module's attributes are flags and empty tables of hooks, and a small fit notices the visits.
+                if type(value) in _SCALARS or (type(value) in _CONTAINERS and not (value or self._copy)):
+                    continue
                 if (new := self.visit(value)) is not value:
                     attributes[name] = new
         for slot in _slots_of(target.__class__):

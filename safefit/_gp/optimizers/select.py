@@ -10,6 +10,7 @@ from safefit._gp.optimizers.botorch_lbfgs import BoTorchLBFGS
 from safefit._gp.optimizers.closed_form import ClosedForm
 from safefit._gp.optimizers.large.optimizer import LargeNewton
 from safefit._gp.optimizers.lbfgs import LBFGS
+from safefit._gp.optimizers.newton.by_autograd import AutogradNewton
 from safefit._gp.optimizers.newton.on_arrays import ArrayNewton
 from safefit._gp.optimizers.scaled_lbfgs import ScaledLBFGS
 from safefit._gp.optimizers.stochastic import Stochastic
@@ -24,6 +25,7 @@ OPTIMIZERS: tuple[type[Optimizer], ...] = (
     Stochastic,
     ArrayNewton,
     LargeNewton,
+    AutogradNewton,
     BoTorchLBFGS,
     LBFGS,
     ScaledLBFGS,

@@ -14,6 +14,8 @@ from safefit._gp.optimizers.newton.trust_region import Array
 from safefit._gp.upstream.models import likelihood_arguments
 from safefit._gp.upstream.threads import evaluation_lock
 
+# A bound on the error of an entry of the covariance, in units of its last place.
+ROUNDINGS = 1000
 _ALWAYS_ALLOWED = 1e-5
 # A model whose own precision puts its loss further off than this would not predict as it was fitted.
 _NEVER_ALLOWED = 2e-2

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from safefit._gp.optimizers.newton.graphs import is_same
-from safefit._gp.optimizers.newton.space import Block, Space, as_array, bending
+from safefit._gp.optimizers.newton.space import Block, Chart, Space, as_array, bending
 from safefit._gp.optimizers.newton.trust_region import Array
 from safefit._gp.upstream.parameters import prior_transform
 from safefit._gp.upstream.threads import evaluation_lock
@@ -109,6 +109,11 @@ class MemberPriors:
         except (ValueError, torch.linalg.LinAlgError):  # Outside a prior's support.
             return math.inf
         return loss + sum(float(term.detach()) for _, _, term in self._pending)
+
+    def curvature(self, point: Array, chart: Chart) -> Array:
+        """Compute the second derivative of the priors in the table by each coordinate."""
+        values = chart.values_at(point)
+        return _derivatives(self._table, point, values, chart.slopes(values), self._is_log)[1]
 
     def add_derivatives(self, point: Array, values: Array, slopes: Array, gradient: Array, curvature: Array) -> None:
         """Add those at the point of the last `loss` to the likelihood's, and the `bending` of all but the table."""

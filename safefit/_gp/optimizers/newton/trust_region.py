@@ -64,7 +64,7 @@ class TrustRegion:
         most_steps: int = _MOST_STEPS,
     ) -> None:
         self._surface, self._lower, self._upper, self._most_steps = surface, lower, upper, most_steps
-        self.tolerance, self.slack, self.radius = tolerance, slack, radius
+        self.tolerance, self.slack, self.radius, self.taken = tolerance, slack, radius, 0
         self.point, self.loss, self.has_converged = np.minimum(np.maximum(start, lower), upper), math.inf, False
 
     def steps(self) -> Iterator[None]:
@@ -83,6 +83,7 @@ class TrustRegion:
                 return
             if self._losses[-1] < self.loss + self.slack:
                 self.point, self.loss = self._here, self._losses[-1]
+            self.taken += 1
             yield
             lowest.append(self.loss)
             if len(lowest) > _WINDOW and lowest[-_WINDOW - 1] - self.loss < 2 * _WINDOW * self.tolerance:

@@ -70,11 +70,14 @@ class Inputs:
     Attributes:
         x: A warp changes its `warped` features in place.
         motions: For each parameter of a warp, its slot and the derivatives of those features.
+        lengthscales, periods: The slot of each such parameter, and the features that it applies to.
     """
 
     def __init__(self, layout: Layout, x: Array, warped: list[int]) -> None:
         self.layout, self.x, self.warped, self.rows = layout, x, warped, x.shape[1]
         self.motions: list[tuple[slice, Array]] = []
+        self.lengthscales: list[tuple[slice, Array]] = []
+        self.periods: list[tuple[slice, Array]] = []
         self.matrices, self.has_cusp = 0.0, False
 
     def matrix(self) -> Array:

@@ -61,6 +61,7 @@ class RBF(Term):
         self._warped = np.array(warped).T if warped else None
         self._x = self._centred()
         self._padded = np.ones((2, len(self._x) + 2, inputs.rows))
+        inputs.lengthscales.append((self._lengthscale, self._x))
 
     def value(self, values: Array) -> Array:
         self._values, self._z = values, self._features(values)
@@ -161,6 +162,8 @@ class Periodic(RBF):
         inputs.fixed(columns)
         self._period = inputs.layout.slot(kernel, "raw_period_length", 2)
         self._padded = np.ones((2, 2 * len(columns) + 2, inputs.rows))
+        inputs.lengthscales.pop()  # Its own is measured on the circle.
+        inputs.periods.append((self._period, self._x))
 
     def derive(self, weight: Weight, out: Derivatives) -> None:
         pairs, count = _Pairs(self._z, self._slope, weight, out), len(self._x)

@@ -5,27 +5,28 @@ import math
 import numpy as np
 from scipy.linalg import lapack
 
-from safefit._gp.optimizers.newton.arrays.base import Derivatives, Index, Inputs, Layout
+from safefit._gp.optimizers.newton.arrays.base import Derivatives, Inputs, Layout
 from safefit._gp.optimizers.newton.arrays.kernels import term_of
 from safefit._gp.optimizers.newton.arrays.reading import Reading
 from safefit._gp.optimizers.newton.arrays.warp import Warp
+from safefit._gp.optimizers.newton.check import ROUNDINGS
 from safefit._gp.optimizers.newton.priors import Priors
+from safefit._gp.optimizers.newton.small import MemberSurface
 from safefit._gp.optimizers.newton.space import Space
-from safefit._gp.optimizers.newton.trust_region import Array, Surface
+from safefit._gp.optimizers.newton.starts import Clues
+from safefit._gp.optimizers.newton.trust_region import Array
 
 # Matrices that a term may make for a moment, and arrays of the size of the features and of the images.
 _PASSING_MATRICES, _PASSING_ROWS = 2, 12
-_ROUNDINGS = 1000
 
 
-class ArraySurface(Surface):
+class ArraySurface(MemberSurface):
     """The loss in the MLL's unit, nats a row, over this model's `coordinates` of the space.
 
     Making it touches no large array.
 
     Args:
         member: Its index in the flattened batch.
-        rows: Those to use, if not all. The priors keep their full weight.
 
     Attributes:
         chart: The part of the space that is this model's.
@@ -35,15 +36,9 @@ class ArraySurface(Surface):
         NotImplementedError: If a part of the model has no closed form.
     """
 
-    def __init__(
-        self, reading: Reading, space: Space, priors: Priors, member: int = 0, rows: Index | None = None
-    ) -> None:
+    def __init__(self, reading: Reading, space: Space, priors: Priors, member: int = 0) -> None:
         layout, warping = Layout(space, reading.batch, member), reading.warping
-
-        def own(array: Array, event_dimensions: int) -> Array:
-            part = layout.own(array, event_dimensions)
-            return part if rows is None else part[..., rows]
-
+        own = layout.own
         self.coordinates, self.chart = layout.coordinates, space.part(layout.coordinates)
         self.inputs = inputs = Inputs(layout, own(reading.x, 2).copy(), warping.features if warping else [])
         self._warp = None if warping is None else Warp(warping.module, inputs, own(warping.x, 2))
@@ -58,9 +53,10 @@ class ArraySurface(Surface):
                 if len(part) != slot.stop - slot.start:
                     raise NotImplementedError("the noise or the mean has another shape than expected")
                 matrix[slot] += part
-        self._fixed_noise, self.residual = own(reading.fixed_noise, 1), own(reading.residual, 1)
+        self._fixed_noise, self._residual = own(reading.fixed_noise, 1), own(reading.residual, 1)
         self._found = np.concatenate([space.found[self.coordinates], self._frozen])
-        self._priors = priors.of_member(self.coordinates, reading.batch, member)
+        self.priors = priors.of_member(self.coordinates, reading.batch, member)
+        self.clues, self._sensitivity = Clues(self._residual, inputs.lengthscales, inputs.periods), math.inf
         vectors = _PASSING_ROWS * (count + len(inputs.x))
         self.bytes = int(8 * inputs.rows * ((inputs.matrices + _PASSING_MATRICES) * inputs.rows + vectors))
 
@@ -77,9 +73,9 @@ class ArraySurface(Surface):
         # LAPACK reads the transpose, which is the same matrix, in place.
         if lapack.dpotrf(matrix.T, lower=1, clean=1, overwrite_a=1)[1]:
             return math.inf
-        residual = self.residual - (values - self._found) @ self._design
+        residual = self._residual - (values - self._found) @ self._design
         self._alpha = lapack.dpotrs(matrix.T, residual, lower=1)[0]
-        nats = residual @ self._alpha / 2 + np.log(diagonal).sum() + self._priors.loss(point, own)
+        nats = residual @ self._alpha / 2 + np.log(diagonal).sum() + self.priors.loss(point, own)
         return float(nats / len(matrix) + math.log(2 * math.pi) / 2)
 
     def derivatives(self) -> tuple[Array, Array]:
@@ -97,10 +93,9 @@ class ArraySurface(Surface):
         images *= slopes[:, None]
         half = images @ triangle @ images.T
         curvature = (half + half.T) / 2
-        self._priors.add_derivatives(self._point, self._values, slopes, gradient, curvature)
+        self.priors.add_derivatives(self._point, self._values, slopes, gradient, curvature)
         return gradient / rows, curvature / rows
 
     def rounding(self, epsilon: float) -> float:
-        """Bound how far GPyTorch's loss may be off near the last `derivatives`, in a precision with this epsilon."""
         # A distance near zero is the root of its rounding error, which a kernel with a cusp passes on.
-        return _ROUNDINGS * self._sensitivity * (math.sqrt(epsilon) if self.inputs.has_cusp else epsilon)
+        return ROUNDINGS * self._sensitivity * (math.sqrt(epsilon) if self.inputs.has_cusp else epsilon)

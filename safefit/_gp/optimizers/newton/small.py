@@ -1,0 +1,139 @@
+"""The course of a small fit: each model of the batch in turn, from one start or several, and then one check."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from safefit._core.backoff import is_out_of_memory
+from safefit._core.memory.host import HOST
+from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
+from safefit._gp.optimizers.newton.check import Check
+from safefit._gp.optimizers.newton.priors import MemberPriors
+from safefit._gp.optimizers.newton.search import NAME, SETTINGS, Search
+from safefit._gp.optimizers.newton.space import Chart, Space
+from safefit._gp.optimizers.newton.starts import CLEARLY_BETTER, Challenger, Clues, further_starts
+from safefit._gp.optimizers.newton.trust_region import Array, Breakdown, Surface, TrustRegion
+from safefit._gp.upstream.threads import evaluation_lock
+from safefit._torch.blas import scipy_threads
+
+
+class MemberSurface(Surface, Protocol):
+    """The loss of one model of a batch, over its `coordinates` of the space."""
+
+    coordinates: np.ndarray
+    chart: Chart
+    priors: MemberPriors
+    clues: Clues
+
+    def rounding(self, epsilon: float) -> float:
+        """Bound how far GPyTorch's loss may be off near the last `derivatives`, in a precision with this epsilon."""
+
+
+class Batch(NamedTuple):
+    """How to compute the models of a batch.
+
+    Attributes:
+        surface_of: Makes the surface of a member, by its flat index.
+        bytes: The peak of one of those, on the host.
+        spare_steps: No further start is begun once the earlier further ones have taken this many steps.
+    """
+
+    members: int
+    surface_of: Callable[[int], MemberSurface]
+    bytes: float
+    spare_steps: float
+    check: Check
+
+
+class SmallNewton(Optimizer):
+    """It works on the host in float64, whatever the model's device and dtype. If it gives way, nothing has changed."""
+
+    name, accepts, needs_restarts = NAME, SETTINGS, False
+
+    def batch_of(self, problem: Problem, space: Space) -> Batch:
+        """Prepare the surfaces, or raise NotImplementedError or GiveWay."""
+        raise NotImplementedError
+
+    def run(self, problem: Problem) -> Outcome:
+        try:
+            with evaluation_lock():
+                space = Space(problem.view.mll, problem.parameters, problem.settings.get("bounds"))
+                batch = self.batch_of(problem, space)
+        except Exception as error:  # If the fault is the model's own, the general path meets it again and raises it.
+            raise GiveWay from error
+        room = (problem.run.budget or 0) if problem.view.device.type == "cpu" else HOST.free()
+        if problem.ranks.sum(batch.bytes > room):
+            raise GiveWay
+        try:
+            return _Fit(problem, space, batch).run()
+        except Exception as error:
+            space.restore()
+            if isinstance(error, Breakdown) or is_out_of_memory(error):
+                raise GiveWay from error
+            raise
+
+
+class _Fit:
+    def __init__(self, problem: Problem, space: Space, batch: Batch) -> None:
+        self._space, self._batch, self._search, self._point = space, batch, Search(problem), space.start.copy()
+        self._losses, self._rounding = np.zeros(batch.members), np.full(batch.members, math.inf)
+        blocks = list(space.blocks.values())
+        self._epsilon = max(torch.finfo(block.parameter.dtype).eps for block in blocks)
+        self._names = np.repeat([block.name for block in blocks], [block.parameter.numel() for block in blocks])
+        self._kernels = sum(block.name == "raw_lengthscale" for block in blocks)
+        self._has_converged = True
+
+    def run(self) -> Outcome:
+        members, surface_of = range(self._batch.members), self._batch.surface_of
+        try:
+            # SciPy and NumPy each have a pool of threads, and at these sizes they only get in each other's way.
+            with scipy_threads(1), np.errstate(all="ignore"):
+                if len(members) > 1:  # The loss that is shown is that of the whole batch.
+                    self._losses[:] = [self._loss_at_start(surface_of(member)) for member in members]
+                for member in members:
+                    if not self._search.stopped_by:
+                        self._descend(member, surface_of(member))
+        finally:  # Ctrl-C keeps the progress.
+            self._space.write(self._point)
+        if not self._batch.check.confirms(self._losses, self._rounding):
+            raise GiveWay
+        return self._search.outcome(float(self._losses.sum()), self._has_converged)
+
+    def _loss_at_start(self, surface: MemberSurface) -> float:
+        return surface.loss(self._point[surface.coordinates])
+
+    def _descend(self, member: int, surface: MemberSurface) -> None:
+        own, chart = surface.coordinates, surface.chart
+        start = self._point[own]
+        leader = TrustRegion(surface, start, chart.lower, chart.upper)
+        self._follow(member, surface, leader, math.inf)
+        firmness = np.maximum(*(surface.priors.curvature(each, chart) for each in (start, leader.point)))
+        spare_steps = self._batch.spare_steps
+        for point in further_starts(
+            chart, self._names[own], self._kernels, firmness, surface.clues, start, leader.point
+        ):
+            if self._search.stopped_by or spare_steps <= 0:
+                break
+            challenger, to_beat = Challenger(surface, point, chart, leader), leader.loss - CLEARLY_BETTER
+            with contextlib.suppress(Breakdown):
+                self._follow(member, surface, challenger, to_beat)
+            leader, spare_steps = challenger if challenger.loss < to_beat else leader, spare_steps - challenger.taken
+        self._has_converged &= leader.has_converged
+
+    def _follow(self, member: int, surface: MemberSurface, descent: TrustRegion, to_beat: float) -> None:
+        others = float(np.delete(self._losses, member).sum()) if len(self._losses) > 1 else 0.0
+
+        def write(point: Array) -> None:
+            self._point[surface.coordinates] = point
+            self._space.write(self._point)
+
+        try:
+            self._search.follow(descent, write, to_beat, shown=lambda loss: others + loss)
+        finally:
+            if descent.loss < to_beat:
+                self._point[surface.coordinates], self._losses[member] = descent.point, descent.loss
+                self._rounding[member] = surface.rounding(self._epsilon)

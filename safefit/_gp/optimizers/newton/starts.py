@@ -1,0 +1,121 @@
+"""Further starts, for likelihoods that may have several optima.
+
+Most of those differ in how much of the targets is put down to noise, and in which columns matter.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from safefit._gp.optimizers.newton.space import Chart
+from safefit._gp.optimizers.newton.trust_region import TOLERANCE, Array, Surface, TrustRegion
+
+# A prior with this curvature holds a lengthscale to within a factor of e, which leaves one optimum.
+_FIRM = 1.0
+# With this many rows for each coordinate, the data leave one too.
+_AMPLE_ROWS = 30
+_PLAIN = frozenset({"raw_lengthscale", "raw_outputscale", "raw_noise", "raw_constant", "weights", "bias"})
+_RUGGED = ("period", "concentration", "mixture")
+_RANDOM_STARTS = 3
+
+CLEARLY_BETTER = 1e-5
+_ROUGH_TOLERANCE, _SAME_OPTIMUM = 3e-4, 0.6
+
+
+class Clues(NamedTuple):
+    """What the data of one model say about the size of its values.
+
+    Attributes:
+        residual: The targets, minus the mean or not.
+        lengthscales, periods: The coordinates of each such parameter, with the features that it applies to.
+    """
+
+    residual: Array
+    lengthscales: list[tuple[slice, Array]]
+    periods: list[tuple[slice, Array]]
+
+
+class Challenger(TrustRegion):
+    """A descent that is only rough until it beats the `leader`, and ends as soon as it is heading for that one."""
+
+    def __init__(self, surface: Surface, start: Array, chart: Chart, leader: TrustRegion) -> None:
+        super().__init__(surface, start, chart.lower, chart.upper, _ROUGH_TOLERANCE)
+        self._rival_point, self._rival_loss = leader.point, leader.loss
+
+    def steps(self) -> Iterator[None]:
+        for _ in super().steps():
+            yield
+            if (gap := self.loss - self._rival_loss) < -CLEARLY_BETTER:
+                self.tolerance = TOLERANCE
+            elif np.abs(self.point - self._rival_point).max() < _SAME_OPTIMUM:
+                return
+            else:
+                self.tolerance = max(_ROUGH_TOLERANCE, gap / 50)
+
+
+def further_starts(
+    chart: Chart, names: np.ndarray, kernels: int, firmness: Array, clues: Clues, start: Array, optimum: Array
+) -> Iterator[Array]:
+    """Yield the starts that are worth a descent after the first, the most promising first.
+
+    Args:
+        names: Of the parameter behind each coordinate.
+        kernels: How many kernels have a lengthscale.
+        firmness: The curvature of the priors.
+    """
+    is_length, is_noise = ((names == name) & chart.is_log for name in ("raw_lengthscale", "raw_noise"))
+    kinds, variance = set(names.tolist()), float(clues.residual.var()) or 1.0
+    is_plain = kernels <= 1 and kinds <= _PLAIN
+    if is_plain and is_length.any() and firmness[is_length].min() >= _FIRM:
+        return
+
+    def varied(point: Array, stretch: float, noise: Array | float) -> Array:
+        return np.where(is_noise, noise, point + is_length * math.log(stretch))
+
+    def noise_at(share: float) -> float:
+        return math.log(share * variance)
+
+    typical = chart.point_at(_typical_values(chart.values_at(start), names, variance, clues))
+    if is_off_scale := np.abs(typical - start)[~is_noise].max(initial=0) > (2.0 if is_plain else 0.5):
+        yield typical
+    if is_plain and len(clues.residual) > _AMPLE_ROWS * len(start):
+        return
+    base = typical if is_off_scale and is_plain else start
+    yield varied(np.where(is_length, (optimum + base) / 2, optimum), 2, noise_at(0.3))
+    yield varied(optimum, 1 / 2, optimum - 3)
+    if not is_plain:
+        yield from (varied(start, *each) for each in ((4, noise_at(0.3)), (1 / 3, noise_at(0.1)), (4, noise_at(0.002))))
+    if any(sign in kind for kind in kinds for sign in _RUGGED):
+        yield varied(start, 1, noise_at(0.3))
+        for draw in np.random.default_rng(0).normal(size=(_RANDOM_STARTS, len(start))):
+            yield varied(start, 1, noise_at(0.1)) + draw * chart.is_log
+
+
+def _typical_values(values: Array, names: np.ndarray, variance: float, clues: Clues) -> Array:
+    """Replace the values of which the data tell the size."""
+    values = np.where(names == "raw_outputscale", variance, np.where(names == "raw_noise", variance / 10, values))
+    for slot, x in clues.lengthscales:
+        if slot.start < len(values):  # Frozen values come after the others.
+            spread = x.std(1) if slot.stop - slot.start > 1 else np.sqrt(x.var(1).mean(keepdims=True))
+            values[slot] = np.where(spread > 0, 1.5 * math.sqrt(len(x)) * spread, values[slot])
+    for slot, x in clues.periods:
+        if slot.start < len(values):
+            periods = [_strongest_period(column, clues.residual) for column in x[: slot.stop - slot.start]]
+            values[slot] = np.where(np.isfinite(periods), periods, values[slot])
+    return values
+
+
+def _strongest_period(x: Array, y: Array) -> float:
+    """Find the peak of the periodogram, after taking out a quadratic trend."""
+    if not (span := float(np.ptp(x))) > 0 or len(x) < 8:
+        return math.nan
+    place = (x - x.min()) / span
+    trend = np.vander(place, 3)
+    rest = y - trend @ np.linalg.lstsq(trend, y, rcond=None)[0]
+    # On a fine grid, one transform gives every frequency that the rows can show, in steps of an eighth of a cycle.
+    cells = 8 * len(x)
+    power = np.abs(np.fft.rfft(np.bincount(np.rint(place * cells).astype(int), rest), 8 * cells))
+    lowest, highest = 12, max(13, 4 * len(np.unique(x)))
+    return 8 * span / (lowest + int(power[lowest:highest].argmax()))
