@@ -125,7 +125,7 @@ class UpstreamObjective(Objective):
 
     def __init__(self, view: ModelView, run: Run, ranks: Ranks) -> None:
         super().__init__(view, run, ranks)
-        self._forward = _forward_of(view)
+        self._forward = loss_function_of(view)
 
     def backward(self, weight: float, kwargs: Mapping[str, object]) -> Tensor:
         loss = self._forward(**kwargs)
@@ -173,7 +173,7 @@ class ListObjective(Objective):
         self._members[min(self.ranks.all_gather(self._current))].shrink()
 
 
-def _forward_of(view: ModelView) -> Callable[..., Tensor]:
+def loss_function_of(view: ModelView) -> Callable[..., Tensor]:
     mll, model = view.mll, view.model
     if hasattr(mll, "compute_custom_loss"):
         return mll.compute_custom_loss

@@ -78,6 +78,11 @@ def _independent_tasks(X, Y):
     return IndependentTasks(X, torch.cat([Y, Y.square()], -1), *parts, means.ConstantMean(batch_shape=two))
 
 
+def _coregionalised(X, Y):
+    parts = kernels.LCMKernel([kernels.RBFKernel(), kernels.RQKernel()], 2), likelihoods.MultitaskGaussianLikelihood(2)
+    return zoo.Exact(X, torch.cat([Y, Y.square()], -1), *parts, means.MultitaskMean(means.ConstantMean(), 2))
+
+
 def _learned_extra_noise(X, Y):
     noise = 0.01 + 0.1 * X[:, 0]
     return zoo.plain(X, Y, likelihood=likelihoods.FixedNoiseGaussianLikelihood(noise, learn_additional_noise=True))
@@ -98,6 +103,7 @@ TILED = {name: zoo.EVERY[name] for name in _FROM_THE_ZOO if name in zoo.EVERY} |
     "linear mean": lambda X, Y: zoo.plain(X, Y, mean=means.LinearMean(2)),
     "learned extra noise": _learned_extra_noise,
     "added loss": _of(lambda X, Y: Penalised(X, Y[:, 0])),
+    "coregionalised": _of(_coregionalised),
     "hadamard": _of(lambda X, Y: Hadamard(X, Y[:, 0])),
     "independent tasks": _of(_independent_tasks),
     "appended": _of(lambda X, Y: models.SingleTaskGP(X, Y, input_transform=transforms.input.InputStandardize(2))),

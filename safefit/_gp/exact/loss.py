@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
-from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from safefit._core.run import Run
@@ -34,11 +33,8 @@ def noise_and_residual(
     mll: ExactMarginalLogLikelihood, prior: Prior, arguments: tuple[object, ...], kwargs: Mapping[str, object]
 ) -> list[Tensor]:
     """Compute the noise and the targets minus the mean, with the rows of each covariance matrix as their last axis."""
-    marginal = mll.likelihood(prior.without_covariance(), *arguments, **kwargs)
-    covariance = marginal.lazy_covariance_matrix
-    if not isinstance(covariance, DiagLinearOperator):
-        raise NotImplementedError("the likelihood's noise is correlated")
-    noise, residual = prior.as_targets(covariance.diagonal()), mll.model.train_targets - marginal.mean
+    mean, noise = prior.observed(mll.likelihood, arguments, kwargs)
+    residual = mll.model.train_targets - mean
     dtype = torch.promote_types(noise.dtype, residual.dtype)
     return prior.by_matrix(noise.to(dtype), residual.to(dtype))
 

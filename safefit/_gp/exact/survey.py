@@ -1,8 +1,7 @@
 """Finding out, on a few rows of a scratch copy, which solvers are right for a model and what they would allocate."""
 
 import dataclasses
-from collections.abc import Sequence
-from types import UnionType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +9,21 @@ from gpytorch import kernels
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels.keops.keops_kernel import KeOpsKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from gpytorch.settings import num_trace_samples, use_keops
-from linear_operator import operators
+from linear_operator import operators, to_dense
 from torch import Tensor
 
 from safefit._core.backoff import is_out_of_memory
+from safefit._core.memory.host import HOST_SLACK
+from safefit._core.memory.sizes import MIB
 from safefit._gp.exact.loss import noise_and_residual
-from safefit._gp.kernels.prior import Prior, Route, forward, lazy_kernel
+from safefit._gp.exact.structures import agree, grid_of, is_same_in_tiles, structure_of
+from safefit._gp.kernels.kronecker import as_multitask
+from safefit._gp.kernels.low_rank import inducing_kernel
+from safefit._gp.kernels.prior import Covariance, Prior, Route, forward, lazy_kernel, route_by_type
 from safefit._gp.kernels.sizing import Structure, Survey
 from safefit._gp.kernels.stationary import recognise
 from safefit._gp.kernels.tiles import Tiling
@@ -28,11 +33,14 @@ from safefit._gp.upstream.private import has_added_loss, is_interleaved
 from safefit._gp.upstream.settings import preconditioner_rank, upstream_iterates, user_chose_iterative
 from safefit._gp.upstream.view import ModelView
 from safefit._torch.accelerator import preserved_random_state
-from safefit._torch.precision import full_precision
-from safefit._torch.probing import growth_of
+from safefit._torch.peaks import CeilingReached, Tracker
+from safefit._torch.probing import Growth
 
-_STEP = 8
-_TRIAL_TILING = Tiling(2 * _STEP, _STEP)
+# Trials take one, two and three steps of rows. The short step is for a model of which many rows might be costly.
+_STEP, _SHORT_STEP, _COSTLY = 8, 2, 8 * MIB
+_WIDE = 32  # From this many columns, copies of the inputs count.
+# A trial that was stopped has shown only a part of its need.
+_UNSEEN_SHARE, _UNSEEN_ARRAYS = 4, 20
 
 
 def outline(view: ModelView) -> Survey:
@@ -57,28 +65,32 @@ def outline(view: ModelView) -> Survey:
     )
 
 
-def survey(view: ModelView) -> Survey:
-    """Describe a model from a trial on a few rows."""
-    shapes = outline(view)
-    if obstacle := _obstacle_in_types(view):
-        return dataclasses.replace(shapes, obstacle=obstacle)
-    found: dict[str, Any] = {}
+def survey(view: ModelView, budget: int, predicting: bool = False) -> Survey:
+    """Describe a model from trials on a few rows, which are stopped before they pass `budget`."""
+    shapes = dataclasses.replace(outline(view), predicting=predicting, obstacle=_obstacle_in_types(view, predicting))
+    if not isinstance(view.model, ExactGP):
+        return shapes
+    trial = _Trial(shapes, budget)
     try:
-        with preserved_random_state(view.device), torch.no_grad(), use_keops(False):
+        with preserved_random_state(view.device), torch.no_grad(), use_keops(False), trial.tracker:
             model, likelihood = scratch_copy((view.model, view.mll.likelihood))
-            _try_out(ExactMarginalLogLikelihood(likelihood, model).train(), found)
+            trial.run(ExactMarginalLogLikelihood(likelihood, model).train(not predicting))
     except NotImplementedError as error:
-        found["obstacle"] = str(error)
+        trial.found["obstacle"] = shapes.obstacle or str(error)
+    except CeilingReached as stop:
+        trial.found["obstacle"] = shapes.obstacle or "even a few of its rows do not fit"
+        trial.found["trial_bytes"] = _UNSEEN_SHARE * stop.reached + _UNSEEN_ARRAYS * stop.pending
     except Exception as error:  # If the fault is the model's own, the fit will meet it again and raise it.
         if is_out_of_memory(error):
             raise
-        found["obstacle"] = f"it does not run on part of its rows ({type(error).__name__}: {error})"
-    return dataclasses.replace(shapes, **found)
+        cause = f"it does not run on part of its rows ({type(error).__name__}: {error})"
+        trial.found["obstacle"] = shapes.obstacle or cause
+    return dataclasses.replace(shapes, **trial.found)
 
 
-def _obstacle_in_types(view: ModelView) -> str:
+def _obstacle_in_types(view: ModelView, predicting: bool) -> str:
     mll, model = view.mll, view.model
-    if view.custom_fit:
+    if view.custom_fit and not predicting:
         return f"{type(model).__name__} has a fitting routine of its own"
     if type(mll).forward is not ExactMarginalLogLikelihood.forward or not isinstance(model, ExactGP):
         return f"{type(mll).__name__} is not the exact marginal likelihood"
@@ -91,73 +103,165 @@ def _is_upstreams(item: object, method: str) -> bool:
     return str(getattr(getattr(item, method), "__module__", "")).startswith(("gpytorch.", "botorch."))
 
 
-def _try_out(mll: ExactMarginalLogLikelihood, found: dict[str, Any]) -> None:
-    """Fill in `found` for as long as the model allows."""
-    model = mll.model
+class _Trial:
+    """Fills in `found` for as long as the model allows. What opens a solver to it goes in last."""
 
-    def sample(count: int) -> list[Tensor]:
-        spread = torch.linspace(0, model.train_inputs[0].size(-2) - 1, count, dtype=torch.float64, device="cpu").long()
-        return [x[..., spread.to(x.device), :] for x in model.train_inputs]
+    def __init__(self, shapes: Survey, budget: int) -> None:
+        self._shapes = shapes
+        self.found: dict[str, Any] = {}
+        self.tracker = Tracker(budget / HOST_SLACK if shapes.on_host else budget)
+        # Some kernels make several matrices for each column.
+        worst = 16 * shapes.matrices * (3 * _STEP * shapes.outputs) ** 2 * shapes.features * shapes.itemsize
+        self._step = _STEP if worst < _COSTLY else _SHORT_STEP
+        self._tiling = Tiling(2 * self._step, self._step)
 
-    inputs = sample(3 * _STEP)
-    whole = forward(model, inputs)
-    lazy = lazy_kernel(whole)
-    found["structure"] = structure = _structure_of(model, whole if lazy is None else None, lazy)
-    found["covariance"] = growth_of(lambda n: _evaluated(forward(model, sample(n)), structure), _STEP)
-    if structure in (Structure.LOW_RANK, Structure.INTERPOLATED):
-        raise NotImplementedError("it has a structure of its own, which is kept")
-    if not is_interleaved(whole):
-        raise NotImplementedError("its tasks are not interleaved")
+    def run(self, mll: ExactMarginalLogLikelihood) -> None:
+        model, points, found = mll.model, self._shapes.points, self.found
+        spread = torch.linspace(0, points - 1, 3 * self._step, dtype=torch.float64, device="cpu").long()
+        inputs = [x[..., spread.to(x.device), :] for x in model.train_inputs]
 
-    if lazy is not None and not lazy.params and (stationary := recognise(lazy.kernel)) is not None:
-        route = Route.STATIONARY
-        found["smoothness"] = stationary.smoothness
-    else:
+        def first(count: int) -> list[Tensor]:
+            return [x[..., :count, :] for x in inputs]
+
+        with torch.set_grad_enabled(not self._shapes.predicting):
+            whole = forward(model, inputs)
+        lazy = lazy_kernel(whole)
+        # The forward route makes its mean chunk by chunk, so only the linear part of its growth is held at once.
+        found["bytes_per_point"] = self._growth(lambda count: forward(model, first(count))).linear
+        if lazy is not None:
+            found.update(features=lazy.x1.size(-1), learns_features=lazy.x1.requires_grad)
+        may_tile = not self._shapes.obstacle and is_interleaved(whole)
+        if may_tile and lazy is not None and (own := self._of_known_kernel(mll, inputs, whole, lazy)):
+            found.update(own)
+            return
+
+        found["structure"], found["factors"] = structure, _ = structure_of(model, whole, points)
+        found["covariance"] = self._growth(lambda count: _evaluated(forward(model, first(count)), structure))
+        is_like_its_tiles = structure in (Structure.NONE, Structure.KRONECKER) or _is_root(lazy)
+        if lazy is not None and (grid := grid_of(mll)) is not None:
+            found["structure"], found["factors"], is_like_its_tiles = grid
+        if not may_tile:
+            raise NotImplementedError("its tasks are not interleaved")
+        if not is_like_its_tiles:
+            raise NotImplementedError("it has a structure of its own, which is kept")
         route = Route.FORWARD if lazy is None else Route.KERNEL
-        _require_same_in_tiles(model, inputs, whole, route)
-    # The forward route makes its mean chunk by chunk, so only the linear part of its growth is held at once.
-    per_point = growth_of(lambda n: forward(model, sample(n)), _STEP).linear
-    prior = Prior(model, inputs, route, _TRIAL_TILING, whole).stretched_to(model.train_inputs[0].size(-2))
-    noise, _ = noise_and_residual(mll, prior, likelihood_arguments(model), {})
-    features = inputs[0].size(-1) if lazy is None else lazy.x1.size(-1)
-    matrices = noise.shape[:-1].numel()
-    found["event_dimensions"] = len(prior.event_shape)
-    found.update(route=route, outputs=prior.outputs, matrices=matrices, features=features, bytes_per_point=per_point)
+        if route is Route.FORWARD and not _is_upstreams(model, "__call__"):
+            raise NotImplementedError(f"{type(model).__name__} overrides __call__")
+        if any(map(has_added_loss, (model if lazy is None else lazy.kernel).modules())):
+            raise NotImplementedError("a loss term is added while its covariance is computed")
+        prior = Prior(model, inputs, route, self._tiling, whole)
+        expected = (whole.lazy_covariance_matrix if lazy is None else lazy).to_dense()
+        groups = prior.groups(expected.shape[:-2], expected.dtype)
+        if not (agree(prior.mean, whole.mean) and is_same_in_tiles(groups, expected)):
+            raise NotImplementedError("its covariance for two rows depends on the other rows")
+        shapes = self._shapes_of(mll, prior) | (self._of_root(lazy) if _is_root(lazy) else {})
+        found.update(shapes, route=route)
+
+    def _of_known_kernel(
+        self,
+        mll: ExactMarginalLogLikelihood,
+        inputs: Sequence[Tensor],
+        whole: MultivariateNormal,
+        lazy: LazyEvaluatedKernelTensor,
+    ) -> dict[str, Any]:
+        """Describe a model whose kernel is proven by its type to be tuned, sparse or multi-task. Else give nothing."""
+        is_whole = lazy is whole.lazy_covariance_matrix
+        is_homoskedastic = type(mll.likelihood) is MultitaskGaussianLikelihood
+        multitask = as_multitask(lazy.kernel) if is_whole and is_homoskedastic else None
+        kernel = lazy.kernel if multitask is None else multitask.data
+        route = route_by_type(kernel, lazy.params)
+        is_known = multitask is not None or route is Route.STATIONARY or (route is Route.LOW_RANK and is_whole)
+        if not is_known or kernel.num_outputs_per_input(lazy.x1, lazy.x1) != 1:
+            return {}
+        general = Covariance(kernel, lazy.x1.detach(), lazy.params, Route.KERNEL)
+        if not (described := self._of_sparse(general) if route is Route.LOW_RANK else self._of_kernel(general)):
+            return {}
+        # The shapes do not depend on the route, and the root of a sparse kernel is too costly to make for them.
+        prior = Prior(mll.model, inputs, Route.KERNEL, self._tiling, whole)
+        if multitask is None:
+            return described | self._shapes_of(mll, prior)
+        noise = mll.likelihood(prior.stretched_to(1).without_covariance()).lazy_covariance_matrix
+        batch = torch.broadcast_shapes(noise.batch_shape, whole.batch_shape, mll.model.train_targets.shape[:-2])
+        points, shapes = self._shapes.points, {"matrices": batch.numel(), **self.found}
+        alone: dict[str, Any] = {
+            "rank": preconditioner_rank(points),
+            "chose_iterative": user_chose_iterative(points, False),
+        }
+        data = dataclasses.replace(self._shapes, outputs=1, **alone, **shapes, **described)
+        return {"data": data, "outputs": prior.outputs, "matrices": batch.numel(), "event_dimensions": 2}
+
+    def _of_sparse(self, covariance: Covariance) -> dict[str, Any]:
+        inducing, x = inducing_kernel(covariance.kernel), covariance.x
+        assert inducing is not None
+        base, among = inducing.base_kernel, inducing.inducing_points
+        if not self._has_tiles(Covariance(base, base(x).x1, {}, Route.KERNEL)):
+            return {}
+        row = self._growth(lambda count: to_dense(base(x[..., :count, :], among)))
+        return {"root_columns": among.size(-2), "inducing_points": among.size(-2), "root_row": row}
+
+    def _of_kernel(self, covariance: Covariance) -> dict[str, Any]:
+        stationary, x = None if covariance.params else recognise(covariance.kernel), covariance.x
+        if stationary is None and not self._has_tiles(covariance):
+            return {}
+        described: dict[str, Any] = {"route": Route.KERNEL}
+        if stationary is not None:
+            described.update(route=Route.STATIONARY, smoothness=stationary.smoothness)
+        if stationary is None or x.size(-1) >= _WIDE:
+            described["covariance"] = self._growth(lambda n: covariance.between(*[x[..., :n, :]] * 2).to_dense())
+        return described
+
+    def _has_tiles(self, covariance: Covariance) -> bool:
+        if recognise(covariance.kernel) is not None:
+            return True
+        if any(has_added_loss(each) or isinstance(each, kernels.GridKernel) for each in covariance.kernel.modules()):
+            return False
+        return self._makes_up(covariance, covariance.between(covariance.x, covariance.x).to_dense())
+
+    def _makes_up(self, covariance: Covariance, expected: Tensor) -> bool:
+        return is_same_in_tiles(covariance.groups(expected.shape[:-2], expected.dtype, self._tiling), expected)
+
+    def _of_root(self, lazy: LazyEvaluatedKernelTensor) -> dict[str, Any]:
+        """Describe the root that a kernel gives, if that of some rows fits together with that of others."""
+        covariance = Covariance(lazy.kernel, x := lazy.x1, lazy.params, Route.LOW_RANK)
+        root = covariance.root
+        assert root is not None
+        try:
+            if root.at(x[..., :1, :]).root.size(-1) != root.at(x).root.size(-1):
+                return {}
+        except NotImplementedError:
+            return {}
+        if not self._makes_up(covariance, lazy.to_dense()):
+            return {}
+        row = self._growth(lambda count: root.at(x[..., :count, :]))
+        return {"root_columns": root.at(x).root.size(-1), "root_row": row}
+
+    def _shapes_of(self, mll: ExactMarginalLogLikelihood, prior: Prior) -> dict[str, Any]:
+        model = mll.model
+        arguments = (list(model.train_inputs),) if self._shapes.predicting else likelihood_arguments(model)
+        noise, _ = noise_and_residual(mll, prior.stretched_to(self._shapes.points), arguments, {})
+        shapes = {"outputs": prior.outputs, "matrices": noise.shape[:-1].numel()}
+        return shapes | {"event_dimensions": len(prior.event_shape)}
+
+    def _growth(self, work: Callable[[int], object]) -> Growth:
+        """Add up the tensors that `work` makes on one, two and three steps of rows, and lay a parabola through them."""
+        step, totals = self._step, []
+        for rows in (step, 2 * step, 3 * step):
+            self.tracker.total = 0
+            work(rows)
+            totals.append(self.tracker.total)
+        first, second, third = totals
+        quadratic = max(0.0, (third - 2 * second + first) / (2 * step**2))
+        linear = max(0.0, (second - first) / step - 3 * step * quadratic)
+        return Growth(max(0.0, first - step * linear - step**2 * quadratic), linear, quadratic)
 
 
-def _structure_of(model: ExactGP, whole: MultivariateNormal, lazy: LazyEvaluatedKernelTensor) -> Structure:
-    covariance = (whole.lazy_covariance_matrix if lazy is None else lazy).evaluate_kernel()
-    if isinstance(covariance, operators.LowRankRootLinearOperator):
-        return Structure.LOW_RANK
-    if isinstance(covariance, operators.KroneckerProductLinearOperator) and not _has(model, kernels.GridKernel):
-        return Structure.LOW_RANK if _has(model, kernels.InducingPointKernel) else Structure.KRONECKER
-    if _has(model, kernels.GridKernel | kernels.InducingPointKernel):
-        return Structure.INTERPOLATED
-    return Structure.NONE
-
-
-def _has(model: ExactGP, kind: type | UnionType) -> bool:
-    return any(isinstance(module, kind) for module in model.modules())
+def _is_root(lazy: LazyEvaluatedKernelTensor | None) -> bool:
+    if lazy is None or any(isinstance(each, kernels.InducingPointKernel) for each in lazy.kernel.modules()):
+        return False
+    return isinstance(lazy.evaluate_kernel(), operators.RootLinearOperator)
 
 
 def _evaluated(distribution: MultivariateNormal, structure: Structure) -> object:
-    covariance = distribution.lazy_covariance_matrix
+    lazy = lazy_kernel(distribution)
+    covariance = distribution.lazy_covariance_matrix if lazy is None else lazy
     return covariance.to_dense() if structure is Structure.NONE else covariance.evaluate_kernel()
-
-
-@full_precision()
-def _require_same_in_tiles(model: ExactGP, inputs: Sequence[Tensor], whole: MultivariateNormal, route: Route) -> None:
-    evaluated_in_tiles = model.modules() if route is Route.FORWARD else lazy_kernel(whole).kernel.modules()
-    if any(map(has_added_loss, evaluated_in_tiles)):
-        raise NotImplementedError("a loss term is added while its covariance is computed")
-    if route is Route.FORWARD and not _is_upstreams(model, "__call__"):
-        raise NotImplementedError(f"{type(model).__name__} overrides __call__")
-    expected = (whole.lazy_covariance_matrix if route is Route.FORWARD else lazy_kernel(whole)).to_dense()
-    prior = Prior(model, inputs, route, _TRIAL_TILING, whole)
-    ((_, tiles),) = prior.groups(expected.shape[:-2], expected.dtype)
-    expected = expected.reshape(-1, *expected.shape[-2:])
-    pairs = [(tiles.block(r, c), expected[:, tiles.lines(r), tiles.lines(c)]) for r, c in tiles.lower_triangle()]
-    slack = 20 * torch.finfo(expected.dtype).eps ** 0.5
-    mean_differs = (prior.mean - whole.mean).abs().max() > slack * whole.mean.abs().max()
-    if mean_differs or any((ours - theirs).abs().max() > slack * expected.abs().max() for ours, theirs in pairs):
-        raise NotImplementedError("its covariance for two rows depends on the other rows")

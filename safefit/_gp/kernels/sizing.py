@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from safefit._core.memory.host import HOST_MARGIN
+from safefit._core.memory.host import HOST_MARGIN, HOST_SLACK, POOLED_BELOW
 from safefit._core.memory.sizes import GIB, MIB
 from safefit._gp.kernels.prior import Route
 from safefit._gp.kernels.stationary import RBF
@@ -15,10 +15,13 @@ from safefit._gp.upstream.settings import GPYTORCH_CHOLESKY_SIZE
 from safefit._torch.probing import Growth
 
 # Counts of live arrays, measured.
-_RBF_TILE_COPIES, _MATERN_TILE_COPIES, _TILE_BACKWARD_COPIES, _FEATURE_COPIES = 3, 5, 5, 8
+_RBF_TILE_COPIES, _MATERN_TILE_COPIES, _TILE_BACKWARD_COPIES, _VECTOR_COPIES = 3, 5, 5, 12
+_STRUCTURED_TILE_COPIES = 4
+_TUNED_FEATURE_COPIES, _PREDICTING_FEATURE_COPIES, _LEARNED_FEATURE_COPIES = 8, 3, 3
 # The host's allocator and BLAS keep buffers of their own, and freed tiles are not always reused.
 HOST_TILE_SLACK = 2
 _NARROWEST = 16
+_THIN = 0.6  # With more columns for each row, a root is costlier than the matrix itself.
 _MOST_ENTRIES = 2**30  # cuBLAS counts in 32 bits.
 
 
@@ -26,6 +29,7 @@ class Structure(enum.Enum):
     NONE = enum.auto()
     LOW_RANK = enum.auto()
     KRONECKER = enum.auto()
+    GRID = enum.auto()
     INTERPOLATED = enum.auto()  # Fast products, but no exact log-determinant.
 
 
@@ -43,6 +47,13 @@ class Survey:
         smoothness: Of the kernel, if it has tuned tiles.
         covariance: What evaluating the covariances of the whole batch allocates.
         bytes_per_point: What the model's forward pass allocates, besides.
+        data: The factor over the points, as a model of its own, if the covariance is a Kronecker product.
+        root_columns: How many columns the covariance's root has, if it is of low rank. Otherwise 0.
+        root_row: What computing rows of that root allocates, for the whole batch.
+        inducing_points: How many the root is made from, if any.
+        factors: The orders of the Kronecker factors that GPyTorch's own algebra would decompose.
+        learns_features: Whether the kernel's inputs need a gradient.
+        trial_bytes: If the survey itself had to be stopped, what would let it finish. Otherwise 0.
     """
 
     points: int
@@ -63,6 +74,13 @@ class Survey:
     structure: Structure = Structure.NONE
     covariance: Growth | None = None
     bytes_per_point: float = 0.0
+    data: "Survey | None" = None
+    root_columns: int = 0
+    root_row: Growth | None = None
+    inducing_points: int = 0
+    factors: tuple[int, ...] = ()
+    learns_features: bool = False
+    trial_bytes: int = 0
 
     @property
     def size(self) -> int:
@@ -77,6 +95,12 @@ class Survey:
     def is_structured(self) -> bool:
         """Whether it has a structure, and is large enough for that to pay."""
         return self.structure is not Structure.NONE and self.size > GPYTORCH_CHOLESKY_SIZE
+
+    @property
+    def has_own_solver(self) -> bool:
+        """Whether it is a Kronecker product or of so low a rank that one of safefit's solvers uses that."""
+        is_thin = self.route is None or self.root_columns < _THIN * self.size
+        return self.data is not None or (self.root_columns > 0 and is_thin)
 
     @property
     def group(self) -> int:
@@ -128,20 +152,50 @@ def _halvings(model: Survey, widest: int) -> list[Tiling]:
 
 
 def tile_bytes(model: Survey, tiling: Tiling) -> int:
-    """Estimate what computing and differentiating one tile takes."""
+    """Estimate what computing one tile takes, and in a fit differentiating it."""
     tile = model.group * tiling.height * tiling.width * model.outputs**2 * model.itemsize
+    backward = 0 if model.predicting else _TILE_BACKWARD_COPIES * tile
     if model.route is Route.STATIONARY or model.covariance is None:
         work: float = (_RBF_TILE_COPIES if model.smoothness == RBF else _MATERN_TILE_COPIES) * tile
-    elif model.route is Route.FORWARD or model.structure is not Structure.NONE:
-        work = model.covariance.at(tiling.height + tiling.width) + 4 * _TILE_BACKWARD_COPIES * tile
+        work += 2 * tiling.width * model.features * model.itemsize
+    elif model.route is Route.FORWARD:
+        work = model.covariance.at(tiling.height + tiling.width) + 4 * backward
     else:
-        work = model.covariance.quadratic * tiling.height * tiling.width + model.covariance.linear * tiling.height
-        work += model.covariance.constant + _TILE_BACKWARD_COPIES * tile
+        work = model.covariance.quadratic * tiling.height * tiling.width + model.covariance.constant + backward
+        work += model.covariance.linear * (tiling.height + tiling.width) / (2 if model.predicting else 1)
+        if model.structure is not Structure.NONE:  # Its growth is that of the factors, and not of their product.
+            work += _STRUCTURED_TILE_COPIES * tile
     return int(work * (HOST_TILE_SLACK if model.on_host else 1))
+
+
+def row_bytes(model: Survey) -> int:
+    """Estimate what grows with the rows alone: the model's forward and backward pass, and vectors like its targets."""
+    vectors = _VECTOR_COPIES * model.matrices * model.size * model.itemsize
+    passes = (1 if model.predicting else 2) * model.bytes_per_point * model.points
+    return int(vectors + passes) + _LEARNED_FEATURE_COPIES * model.learns_features * _features(model)
+
+
+def feature_bytes(model: Survey) -> int:
+    """Estimate the copies of the inputs that tuned tiles make."""
+    copies = _PREDICTING_FEATURE_COPIES if model.predicting else _TUNED_FEATURE_COPIES
+    return copies * _features(model) * (model.route is Route.STATIONARY)
+
+
+def kept_feature_bytes(model: Survey) -> int:
+    """Estimate the copies of the inputs that a prediction's factors keep: the kernel's, and those of tuned tiles."""
+    own = min(int(model.bytes_per_point * model.points), _features(model))
+    return own + 2 * _features(model) * (model.route is Route.STATIONARY)
 
 
 def prior_bytes(model: Survey, tiling: Tiling) -> int:
     """Estimate the model's own forward and backward pass, the features and their gradients, and one tile."""
-    numbers = model.matrices * (model.points * (model.features + 2) * _FEATURE_COPIES + 12 * model.size)
-    held = int(numbers * model.itemsize + 2 * model.bytes_per_point * model.points)
-    return held + tile_bytes(model, tiling) + (HOST_MARGIN if model.on_host else 0)
+    return row_bytes(model) + feature_bytes(model) + tile_bytes(model, tiling) + HOST_MARGIN * model.on_host
+
+
+def with_holes(model: Survey, arrays: int, each: int = 0) -> int:
+    """Add the holes that the host's allocator leaves between arrays of `each` bytes, unless it maps them apart."""
+    return int(arrays * HOST_SLACK) if model.on_host and each < POOLED_BELOW else arrays
+
+
+def _features(model: Survey) -> int:
+    return model.matrices * model.points * (model.features + 2) * model.itemsize

@@ -1,5 +1,7 @@
 """Exact predictions where each factor fits, as it did in the fit, but not all of them together."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from safefit._core.errors import MemoryBudgetError
@@ -24,7 +26,7 @@ class RefactoringPlanner(Planner):
     """Plans a Refactoring or nothing."""
 
     def replan(self) -> Solver:
-        model, self._is_surveyed = survey(self._view), True
+        self._survey = model = replace(survey(self._view, self._budget, predicting=True), predicting=False)
         sizes = list(Refactoring.candidates(model, self._budget))
         if (fitting := next((each for each in sizes if each.bytes <= self._budget), None)) is None:
             raise MemoryBudgetError(min((each.bytes for each in sizes), default=0), self._budget, "Raise memory_limit.")

@@ -1,12 +1,12 @@
-"""An exact GP's posterior, from the same tiled solvers that fit it."""
+"""An exact GP's posterior, from the same solvers that fit it."""
 
 import contextlib
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.models import ExactGP
-from linear_operator import LinearOperator, to_dense
 from linear_operator.operators import BlockInterleavedLinearOperator, DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
@@ -14,80 +14,111 @@ from safefit._core.backoff import with_backoff
 from safefit._core.run import Run
 from safefit._gp.exact.loss import noise_and_residual, systems_of
 from safefit._gp.exact.planner import Planner
-from safefit._gp.kernels.prior import Prior
+from safefit._gp.kernels import sizing
+from safefit._gp.kernels.cross import Extender
+from safefit._gp.kernels.prior import Prior, Route
+from safefit._gp.posterior.conditioning import Conditioner, conditioner_of
 from safefit._gp.posterior.factors import Factors, Moments
 from safefit._gp.solvers.base import Factorization, Solver
 from safefit._gp.upstream.models import mll_for
 from safefit._gp.upstream.strategy import predicting_by
 from safefit._torch.precision import full_precision
 
+_SOLVE_COPIES = 3
+
 
 class TiledFactors(Factors):
-    """Conditions on the training data through the `Factorization` of any solver that has tiles."""
+    """Conditions on the training data through the `Factorization` of any solver that has tiles.
+
+    Attributes:
+        groups: For each group of the flattened batch: its factorisation, and its conditioner's weights.
+    """
 
     def __init__(self, model: ExactGP, planner: Planner) -> None:
         super().__init__(model, planner)
-        self._train_shape = model.train_targets.shape[-planner.solver.model.event_dimensions :]
-        # For each group of the flattened batch: its factorisation, and A⁻¹ times its residuals.
         self.groups: list[tuple[slice, Factorization, Tensor]] = []
+        self._conditioners: list[Conditioner] = []
+        whole = planner.solver.model
+        if whole.route in (Route.KRONECKER, Route.LOW_RANK):  # A test point has one row, of the root or for each point.
+            data = whole.data or whole
+            row = data.root_columns * 8 or data.points * data.itemsize
+            self.row_bytes = _SOLVE_COPIES * whole.matrices * (row + whole.outputs * whole.itemsize)
 
     @classmethod
     def serves(cls, model: ExactGP, solver: Solver) -> bool:
         return solver.tiling is not None
 
+    @property
+    def held_bytes(self) -> int:
+        whole, factors = self.planner.solver.model, super().held_bytes
+        return factors and factors + sizing.kept_feature_bytes(whole.data or whole)
+
     @full_precision()
     def prepare(self, run: Run) -> None:
         with self.planner.solver.context():
-            self.groups = with_backoff(lambda: self._factorize(run), lambda: self._back_off(run), run.pool)
+            with_backoff(lambda: self._factorize(run), lambda: self._back_off(run), run.pool)
         self.is_ready = True
 
     @contextlib.contextmanager
     def lent_to(self, model: ExactGP, run: Run) -> Iterator[None]:
-        with super().lent_to(model, run), predicting_by(model, self._train_shape, functools.partial(self.given, run)):
+        with super().lent_to(model, run), predicting_by(model, _Lender(self, run)):
             yield
 
     @full_precision()
-    def given(
-        self, run: Run, test_mean: Tensor, test_test: LinearOperator, test_train: LinearOperator
-    ) -> tuple[Tensor, LinearOperator]:
+    def posterior(
+        self, model: ExactGP, inputs: Sequence[Tensor], kwargs: Mapping[str, object], run: Run
+    ) -> MultivariateNormal:
         """Turn the prior at some test points into the posterior."""
-        cross, tasks = to_dense(test_train), self._tasks_apart
-        if tasks:  # Each task's rows and columns are interleaved with the others', which it does not depend on.
-            cross = torch.stack([cross[..., task::tasks, task::tasks] for task in range(tasks)], -3)
-        layout = _Layout(cross.shape[:-2], self.batch_shape, cross.device)
-        rows = layout.by_matrix(cross).to(self.groups[0][2].dtype)
+        prior, is_joint = self._extender.at(model, inputs, kwargs), self.moments is Moments.JOINT
+        layout = _Layout(prior.cross.shape[:-2], self.batch_shape, prior.cross.device)
+        cross = layout.by_matrix(prior.cross, 2).to(self._dtype)
+        pairs = [(group, each) for (group, *_), each in zip(self.groups, self._conditioners, strict=True)]
 
         def flat(parts: list[Tensor]) -> Tensor:
             values = layout.in_test_order(torch.cat(parts))
-            return values.mT.flatten(-2) if tasks else values
+            return values.mT.flatten(-2) if self._tasks_apart else values
 
-        mean = test_mean + flat([(rows[group].flatten(1, 2) @ alpha) for group, _, alpha in self.groups])
+        added = flat([each.mean(cross[group]) for group, each in pairs])
+        mean = prior.mean + (added.unflatten(-1, prior.mean.shape[-2:]) if self._is_multitask else added)
         if self.moments is Moments.MEAN:
-            return mean, DiagLinearOperator(torch.ones_like(mean))
-        if self.moments is Moments.MARGINAL:
-            parts = [factor.inv_quad(rows[group].flatten(1, 2).mT, run) for group, factor, _ in self.groups]
-            return mean, DiagLinearOperator(test_test.diagonal(dim1=-1, dim2=-2) - flat(parts))
-        explained = torch.cat([_explained(factor, rows[group], run) for group, factor, _ in self.groups])
-        explained = layout.in_test_order(explained).unflatten(-1, explained.shape[-2:])
-        if tasks:
-            explained = BlockInterleavedLinearOperator(DenseLinearOperator(explained)).to_dense()
-        return mean, DenseLinearOperator(to_dense(test_test) - explained)
+            return prior.kind(mean, DiagLinearOperator(torch.ones_like(added)))
+        own = layout.by_matrix(prior.own(is_joint), 1 + is_joint).to(self._dtype)
+        parts = [each.covariance(cross[group], own[group], run) for group, each in pairs]
+        if not is_joint:
+            return prior.kind(mean, DiagLinearOperator(flat(parts)))
+        covariance = DenseLinearOperator(layout.in_test_order(torch.cat(parts)))
+        if self._tasks_apart:
+            covariance = DenseLinearOperator(BlockInterleavedLinearOperator(covariance).to_dense())
+        return prior.kind(mean, covariance)
 
-    def _factorize(self, run: Run) -> list[tuple[slice, Factorization, Tensor]]:
+    def _factorize(self, run: Run) -> None:
         model, solver = self.model, self.planner.solver
         if solver.model.route is None or solver.tiling is None:
             raise run.ran_out("Free some memory.")
         prior = Prior(model, model.train_inputs, solver.model.route, solver.tiling)
         noise, residual = noise_and_residual(mll_for(model), prior, (list(model.train_inputs),), {})
-        self.batch_shape, self._tasks_apart = noise.shape[:-1], prior.tasks_apart and self._train_shape[-1]
-        return [
-            (group, factor := solver.factorize(system), factor.solve(system.residual.unsqueeze(-1), run))
-            for group, system in systems_of(prior, noise, residual)
-        ]
+        groups, conditioners = [], []
+        for group, system in systems_of(prior, noise, residual):
+            conditioners.append(conditioner_of(factor := solver.factorize(system), system.residual, run))
+            groups.append((group, factor, conditioners[-1].weights))
+        self._extender, self.groups, self._conditioners = Extender(model, prior), groups, conditioners
+        self.batch_shape, self._dtype = noise.shape[:-1], noise.dtype
+        self._tasks_apart, self._is_multitask = prior.tasks_apart, len(prior.event_shape) == 2
 
     def _back_off(self, run: Run) -> None:
         self.planner.back_off(run)
         self.warn(run)
+
+
+class _Lender(NamedTuple):
+    factors: TiledFactors
+    run: Run
+
+    def posterior(self, model: ExactGP, inputs: Sequence[Tensor], kwargs: Mapping[str, object]) -> MultivariateNormal:
+        return self.factors.posterior(model, inputs, kwargs, self.run)
+
+    def needs_only_marginals(self) -> bool:
+        return self.factors.moments is not Moments.JOINT
 
 
 class _Layout:
@@ -100,22 +131,12 @@ class _Layout:
             members = torch.arange(self._matrices, device="cpu").view(train_shape).expand(self._shape)
             self._order = members.flatten().argsort(stable=True).to(device)
 
-    def by_matrix(self, cross: Tensor) -> Tensor:
-        """Give it the axes: training matrix, test batch, test row, training row."""
-        cross = cross.expand(*self._shape, -1, -1).reshape(-1, *cross.shape[-2:])
-        return (cross if self._order is None else cross[self._order]).unflatten(0, (self._matrices, -1))
+    def by_matrix(self, values: Tensor, axes: int) -> Tensor:
+        """Put two axes before its last `axes`: the training matrix, and the test batch."""
+        last = values.shape[-axes:]
+        values = values.expand(*self._shape, *last).reshape(self._shape.numel(), *last)
+        return (values if self._order is None else values[self._order]).unflatten(0, (self._matrices, -1))
 
     def in_test_order(self, values: Tensor) -> Tensor:
-        values = values.reshape(self._shape.numel(), -1)
-        return (values if self._order is None else values[self._order.argsort()]).view(*self._shape, -1)
-
-
-def _explained(factor: Factorization, rows: Tensor, run: Run) -> Tensor:
-    """Compute K A⁻¹ Kᵀ for each test batch K of `rows`.
-
-    With S = A⁻¹Kᵀ held fixed, K S + (K S)ᵀ has the same derivative, so the backward pass needs no solve.
-    """
-    solved = factor.solve(rows.detach().flatten(1, 2).mT, run).mT.unflatten(1, rows.shape[1:3])
-    product = rows @ solved.mT
-    twice = product + product.mT
-    return twice - twice.detach() / 2
+        values = values.flatten(0, 1)
+        return (values if self._order is None else values[self._order.argsort()]).view(*self._shape, *values.shape[1:])

@@ -4,31 +4,69 @@ import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from safefit._core.memory.host import POOLED_BELOW
+from safefit._core.memory.host import HOST_MARGIN, HOST_SLACK, POOLED_BELOW
 from safefit._gp.kernels.prior import Route
-from safefit._gp.kernels.sizing import HOST_TILE_SLACK, Structure, Survey
+from safefit._gp.kernels.sizing import HOST_TILE_SLACK, Structure, Survey, with_holes
 from safefit._gp.solvers.base import Solver
+from safefit._torch.peaks import CeilingReached, Tracker
 
 # The order of matrix from which the lean Cholesky is the faster. The one for accelerators is a guess.
 LEAN_FROM = {Route.STATIONARY: 450, Route.KERNEL: 1200, Route.FORWARD: 2000}
 _LEAN_FROM_ON_ACCELERATOR = 2500
-# Counts of live arrays of the matrix's size, measured.
-_SOLVER_COPIES, _TYPICAL_KERNEL_COPIES = 5, 4
+# Counts of live arrays of the matrix's size, and of the inputs' size, measured.
+_SOLVER_COPIES, _TYPICAL_KERNEL_COPIES, _FEATURE_COPIES = 5, 4, 10
 
 
-class Dense(Solver):
+class UpstreamAlgebra(Solver):
+    """A solver that leaves the algebra to GPyTorch, so that its `bytes` are a rough estimate.
+
+    Attributes:
+        limit: If set, the next evaluation is stopped before it takes more, as if memory had run out.
+        was_stopped: Whether that has happened.
+    """
+
+    limit: int | None = None
+    was_stopped = False
+
+    def settings(self) -> AbstractContextManager[object]:
+        """Return GPyTorch's settings for it."""
+        return contextlib.nullcontext()
+
+    def context(self) -> AbstractContextManager[object]:
+        return self.settings() if self.limit is None else self._watched(self.limit)
+
+    @contextlib.contextmanager
+    def _watched(self, limit: int) -> Iterator[None]:
+        try:
+            with self.settings(), Tracker((limit - HOST_MARGIN) / HOST_SLACK if self.model.on_host else limit):
+                yield
+        except CeilingReached:
+            self.was_stopped = True
+            raise MemoryError(f"{self.name} would pass the limit") from None
+        self.limit = None
+
+
+class Dense(UpstreamAlgebra):
+    """It does not trim the host's memory between evaluations, as a small fit would notice the time."""
+
     name = "upstream's closure"
 
     def __init__(self, model: Survey) -> None:
         matrix = model.matrices * model.size**2 * model.itemsize
-        kernel = _TYPICAL_KERNEL_COPIES * matrix
+        features = model.matrices * model.points * model.features * model.itemsize
+        kernel, linear = _TYPICAL_KERNEL_COPIES * matrix, _FEATURE_COPIES * features
         if model.covariance is not None and model.route is not Route.STATIONARY:
-            kernel = max(kernel, int(model.covariance.at(model.points)))
+            kernel, linear = max(kernel, int(model.covariance.at(model.points))), 0
+        linear += int(2 * model.bytes_per_point * model.points)
         slack = HOST_TILE_SLACK if model.on_host and matrix < POOLED_BELOW else 1
-        self.model, self.bytes = model, (kernel + _SOLVER_COPIES * matrix) * slack
+        self.model = model
+        self.bytes = (kernel + _SOLVER_COPIES * matrix) * slack + with_holes(model, linear, features)
+        self.transient_bytes = self.bytes * model.predicting  # A prediction measures GPyTorch's caches itself.
 
     @classmethod
     def candidates(cls, model: Survey, budget: int) -> Iterator[Solver]:
+        if model.has_own_solver:
+            return
         if model.route is None:
             is_best = not model.is_structured or model.structure is Structure.INTERPOLATED
         else:
@@ -36,6 +74,3 @@ class Dense(Solver):
             is_best = model.size < lean_from and not (model.predicting or model.chose_iterative)
         if is_best and not model.upstream_iterates:
             yield cls(model)
-
-    def context(self) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()  # A small fit would notice the time of a trim.

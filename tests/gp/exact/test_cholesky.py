@@ -24,7 +24,7 @@ def assert_agrees(mll, tolerance=1e-8, **options):
 @pytest.mark.parametrize("name", exact.TILED)
 def test_loss_and_gradients_are_upstreams(name, small_tiles):
     mll = exact.build(name, 60)
-    assert safefit.plan(mll).strategy == "lean Cholesky"
+    assert safefit.plan(mll).strategy == ("Kronecker" if name == "plain multi-task" else "lean Cholesky")
     assert_agrees(mll)
 
 
@@ -148,5 +148,5 @@ def test_a_kernel_whose_tiles_would_be_wrong_is_left_to_upstream(small_tiles):
 @pytest.mark.parametrize("name", ["sgpr", "plain multi-task", "kronecker"])
 def test_exact_structure_is_kept(name):
     mll = zoo.EVERY[name](*zoo.data(900 if name == "sgpr" else 450))[1]
-    assert safefit.plan(mll).strategy == "the model's own structure"
+    assert safefit.plan(mll).strategy == ("low-rank Woodbury" if name == "sgpr" else "Kronecker")
     assert_agrees(mll, 1e-7)

@@ -5,6 +5,7 @@ import copy
 import gc
 import importlib
 import pathlib
+import pickle
 import re
 import sys
 
@@ -161,14 +162,19 @@ def test_orphaned_strategies_are_found():
 
 
 def test_an_exact_gp_asks_its_strategy_for_the_posterior():
-    def posterior(mean, test_test, test_train):
-        seen.append((tuple(mean.shape), tuple(test_test.shape), tuple(test_train.shape)))
-        return mean + 7, DiagLinearOperator(torch.ones_like(mean))
+    class Lender:
+        def posterior(self, model, inputs, kwargs):
+            mean = torch.full_like(inputs[0][:, 0], 7)
+            return gpytorch.distributions.MultivariateNormal(mean, DiagLinearOperator(torch.ones_like(mean)))
 
-    seen, model = [], zoo.build("plain")[0].eval()
-    with predicting_by(model, model.train_targets.shape, posterior):
-        assert model(X[:3] + 1).mean.tolist() == [7, 7, 7]
-    assert (seen, model.prediction_strategy) == ([((3,), (3, 3), (3, 20))], None)
+    model, points = zoo.build("plain")[0].eval(), X[:3] + 1
+    with predicting_by(model, Lender()):
+        assert model(points).mean.tolist() == [7, 7, 7]
+        others = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.get_fantasy_model(points, X[:3, 0])]
+    assert model.prediction_strategy is None
+    for each in (model, *others):
+        assert type(each) is zoo.Exact
+        assert each(points + 1).mean.max() < 7
 
 
 @pytest.mark.filterwarnings("ignore")

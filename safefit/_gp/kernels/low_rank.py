@@ -1,0 +1,154 @@
+"""Covariances F Fᵀ whose root F has few columns, and is computed a chunk of rows at a time.
+
+That covers SGPR (Titsias 2009), random Fourier features and linear kernels.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from gpytorch import kernels, settings
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator import to_dense
+from linear_operator.operators import RootLinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+from safefit._gp.kernels.tiles import Points, Tiles, Tiling, spans, unscaled
+
+
+class Rows(NamedTuple):
+    """Some points of a low-rank prior, whose covariance is `root` `root`ᵀ + diag(`diagonal`).
+
+    Attributes:
+        deficit: The variance that inducing points leave unexplained, which the collapsed bound penalises.
+    """
+
+    root: Tensor
+    diagonal: Tensor
+    deficit: Tensor
+
+
+class Root:
+    """The root that a kernel gives of its own accord."""
+
+    def __init__(self, kernel: kernels.Kernel, params: Mapping[str, object]) -> None:
+        self._kernel, self._params = kernel, params
+
+    def at(self, x: Tensor) -> Rows:
+        covariance = LazyEvaluatedKernelTensor(x, x, self._kernel, **self._params).evaluate_kernel()
+        if not isinstance(covariance, RootLinearOperator):
+            raise NotImplementedError("its covariance is not always of low rank")
+        root = covariance.root.to_dense()
+        zeros = root.new_zeros(()).expand(root.shape[:-1])
+        return Rows(root, zeros, zeros)
+
+    def pending_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        return []
+
+
+class NystromRoot(Root):
+    """K(x, Z) K(Z, Z)^-½ for inducing points Z, with the arithmetic and the jitter of GPyTorch's own kernel."""
+
+    def __init__(self, kernel: kernels.Kernel) -> None:
+        self._inducing, self._scales = unscaled(kernel)
+        self._is_training, self._corrects = self._inducing.training, settings.sgpr_diagonal_correction.on()
+        points = self._inducing.inducing_points
+        factor = psd_safe_cholesky(to_dense(self._inducing.base_kernel(points, points)), upper=True)
+        identity = torch.eye(factor.size(-1), dtype=factor.dtype, device=factor.device)
+        self._in_graph = torch.linalg.solve_triangular(factor, identity, upper=True)
+        self._whitening = self._in_graph.detach().requires_grad_(self._in_graph.requires_grad)
+
+    def at(self, x: Tensor) -> Rows:
+        base = self._inducing.base_kernel
+        root = to_dense(base(x, self._inducing.inducing_points)) @ self._whitening
+        deficit = to_dense(base(x, diag=True)) - torch.linalg.vecdot(root, root)
+        diagonal = zeros = deficit.new_zeros(()).expand(deficit.shape)
+        if not self._is_training:
+            diagonal, deficit = deficit.clamp_min(0) if self._corrects else zeros, zeros
+        for scale in self._scales:
+            variance = scale.outputscale.unsqueeze(-1)
+            root, diagonal = root * variance.sqrt().unsqueeze(-1), diagonal * variance
+        return Rows(root, diagonal, deficit)
+
+    def pending_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        return [] if self._whitening.grad is None else [(self._in_graph, self._whitening.grad)]
+
+
+def inducing_kernel(kernel: kernels.Kernel) -> kernels.InducingPointKernel | None:
+    """Find the kernel of SGPR, if that is exactly what stands under any number of ScaleKernels."""
+    inner, _ = unscaled(kernel)
+    return inner if type(inner) is kernels.InducingPointKernel and "forward" not in vars(inner) else None
+
+
+def root_of(kernel: kernels.Kernel, params: Mapping[str, object]) -> Root:
+    return Root(kernel, params) if inducing_kernel(kernel) is None else NystromRoot(kernel)
+
+
+class LowRankTiles(Tiles):
+    """The rows of a root, `tiling.height` at a time.
+
+    Args:
+        penalties: What the bound charges for each point's deficit, as part of the model's graph. None is nothing.
+    """
+
+    def __init__(
+        self, root: Root, x: Tensor, penalties: Tensor | None, batch_shape: torch.Size, tiling: Tiling
+    ) -> None:
+        super().__init__(x.size(-2), 1, tiling)
+        self._root, self._x, self._batch_shape = root, x, batch_shape
+        self._penalties = penalties
+        if penalties is not None:
+            self._penalties = penalties.expand(*batch_shape, self.points).reshape(-1, self.points)
+
+    def chunks(self) -> Iterator[slice]:
+        return spans(0, self.points, self.tiling.height)
+
+    @torch.no_grad()
+    def rows(self, points: Points) -> Rows:
+        return self._flattened(self._x[..., points, :])
+
+    def block(self, rows: Points, columns: Points) -> Tensor:
+        left = self.rows(rows)
+        if rows is columns:
+            return torch.baddbmm(left.diagonal.diag_embed(), left.root, left.root.mT)
+        return left.root @ self.rows(columns).root.mT
+
+    def penalty(self, points: slice, deficit: Tensor) -> Tensor | float:
+        """Compute these points' part of the trace term of the collapsed bound."""
+        return 0.0 if self._penalties is None else (self._penalties[:, points].detach() * deficit).sum(-1)
+
+    def add_root_gradient(self, points: slice, weights_of: Callable[[Tensor], Tensor], scale: float) -> None:
+        """Differentiate `scale` times (the penalty + 2 `(weights_of(root) * root).sum()`), with the weights fixed."""
+        x = self._x[..., points, :].detach().requires_grad_(self._x.requires_grad)
+        with torch.enable_grad():
+            root, _, deficit = self._flattened(x)
+        pairs = [(root, weights_of(root.detach()).mul_(2 * scale).to(root.dtype))]
+        if self._penalties is not None:
+            pairs.append((deficit, (scale * self._penalties[:, points].detach()).to(deficit.dtype)))
+            self._deficits[:, points].add_(deficit.detach(), alpha=scale)
+        if wanted := [pair for pair in pairs if pair[0].requires_grad]:
+            # A kernel may read a tensor that the model's forward pass made, and every chunk goes back through that.
+            tensors, gradients = zip(*wanted, strict=True)
+            torch.autograd.backward(tensors, gradients, retain_graph=True)
+        if x.grad is not None:
+            self._x_gradient[..., points, :].add_(x.grad)
+
+    def pending_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        pending = [(self._x, self._x_gradient)] if self._x.requires_grad else []
+        pending += [] if self._penalties is None else [(self._penalties, self._deficits)]
+        return pending + self._root.pending_gradients()
+
+    @functools.cached_property
+    def _x_gradient(self) -> Tensor:
+        return self._x.new_zeros(self._x.shape)
+
+    @functools.cached_property
+    def _deficits(self) -> Tensor:
+        return self._x.new_zeros(self._batch_shape.numel(), self.points)
+
+    def _flattened(self, x: Tensor) -> Rows:
+        root, *vectors = self._root.at(x)
+        root = root.expand(*self._batch_shape, -1, -1).reshape(-1, *root.shape[-2:])
+        return Rows(root, *(vector.expand(*self._batch_shape, -1).reshape(len(root), -1) for vector in vectors))
