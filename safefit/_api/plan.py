@@ -14,8 +14,8 @@ def plan(
 
     Args:
         model: A marginal log likelihood, an exact GP, or an XGBoost estimator.
-        X: An estimator's table or batches, or a variational GP's DataLoader. An exact GP holds its data.
-        y: An estimator's targets, unless they are in its batches.
+        X: An estimator's table, file or batches, or a variational GP's DataLoader. An exact GP holds its data.
+        y: An estimator's targets, or the name of their column, unless they are in its batches.
         memory_limit: As for `fit_gpytorch_mll`. An estimator's own is the default.
         eval_set: As for an estimator's `fit`.
 

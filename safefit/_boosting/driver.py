@@ -11,6 +11,7 @@ from safefit._boosting.boosters import move_to_cpu
 from safefit._boosting.callbacks import callbacks_of, fresh_callbacks
 from safefit._boosting.checkpoint.callback import STEPS, Checkpointer, booster_in
 from safefit._boosting.checkpoint.store import BoosterCheckpoint
+from safefit._boosting.data.datasets import names_files
 from safefit._boosting.local import LocalTrainer
 from safefit._boosting.upstream import BaseModel, Keywords, XGBModel, device_parameter, is_forest, names_accelerator
 from safefit._core.checkpoint.file import CheckpointPath, Saved
@@ -154,7 +155,7 @@ class Driver:
 
 
 def _is_upstreams_form(arguments: Keywords) -> bool:
-    """Tell whether XGBoost's own `fit` could make anything of the call: it knows neither batches nor Dask."""
+    """Tell whether XGBoost's own `fit` could make anything of the call: it knows no batches, files or Dask."""
     X, sets = arguments["X"], arguments.get("eval_set")
     has_batches = "y" not in arguments or any(map(is_batches, [X, *(sets if isinstance(sets, list) else ())]))
-    return not (has_batches or is_dask(X))
+    return not (has_batches or is_dask(X) or names_files(arguments))

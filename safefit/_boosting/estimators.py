@@ -9,12 +9,12 @@ from safefit._boosting import upstream
 from safefit._boosting.boosters import beside_booster
 from safefit._boosting.data.encoding import for_prediction
 from safefit._boosting.driver import Driver
-from safefit._boosting.predict import without_buffers
+from safefit._boosting.predict.methods import own_prediction
 from safefit._core.checkpoint.file import CheckpointPath
 from safefit._core.errors import warn
 from safefit._core.memory.sizes import MemoryLimit, parse_limit
+from safefit._core.serving import original
 from safefit._core.tracebacks import unpinning
-from safefit._tables.arrays import is_dask
 from safefit._tables.frames import Frame
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -26,16 +26,16 @@ _DIFFERENCES = """
     It takes every argument of `xgboost.{name}`, grows the same trees, and differs in these ways:
 
     1. `fit` stays inside `memory_limit`, and starts again with less if memory runs out: at last on the CPU.
-    2. `fit(batches)` takes a re-iterable of (X, y) or (X, y, weight), and so does each item of `eval_set`.
+    2. `fit` and `eval_set` take files, as in `fit("table.parquet", "label")`, and re-iterables of (X, y[, weight]).
     3. After `fit` the booster is on the CPU. `get_params()` keeps `device`, so a clone or a refit trains there again.
     4. Memory is released after `fit`, also after an error, and `safefit.report(estimator)` says what it took.
-    5. XGBoost's own callbacks start fresh at each `fit`, and predicting leaves no buffer behind.
+    5. XGBoost's own callbacks start fresh at each `fit`, and predicting keeps the limit and leaves no buffer behind.
     6. `fit(..., checkpoint=path, checkpoint_every=None)` saves its rounds, and the same call resumes.
     7. Given Dask collections, `fit` trains on the active client, and predictions are lazy.
 
     Args:
-        memory_limit: Extra working memory that `fit` may take: bytes, a string such as "512MiB", or a float in
-            (0, 1] as a share of what is free. None is a safe share of what is free.
+        memory_limit: Extra working memory that a fit or a prediction may take: bytes, a string such as "512MiB",
+            or a float in (0, 1] as a share of what is free. None is a safe share of what is free.
         to_cpu: Pass False to leave the booster on the device that it trained on.
         **kwargs: The other parameters of `xgboost.{name}`.
 
@@ -77,6 +77,7 @@ def _positional_as_in(upstream_method: Callable[..., object]) -> Callable[[Metho
 
 def _safe(upstream_fit: Callable[..., Any]) -> Any:
     """Wrap a `fit`, keeping its signature: scikit-learn reads it to find `sample_weight` and to route metadata."""
+    upstream_fit = original(upstream_fit)
     own, X, y, *options = inspect.signature(upstream_fit).parameters.values()
     added = [inspect.Parameter(name, y.KEYWORD_ONLY, default=None) for name in ("checkpoint", "checkpoint_every")]
     signature = inspect.Signature([own, X, y.replace(default=None), *options, *added])
@@ -89,33 +90,59 @@ def _safe(upstream_fit: Callable[..., Any]) -> Any:
         checkpoint_every: int | None = None,
         **arguments: Any,
     ) -> upstream.XGBModel:
-        signature.bind(self, **arguments)
-        if isinstance(self.callbacks, Iterator):  # XGBoost reads them once, and safefit several times.
-            self.callbacks = list(self.callbacks)
-        arguments.setdefault("verbose", signature.parameters["verbose"].default)
-        Driver(self, upstream_fit, arguments, checkpoint, checkpoint_every).fit(
-            parse_limit(self.memory_limit), self.to_cpu
-        )
+        _drive(self, upstream_fit, arguments, checkpoint, checkpoint_every, self.memory_limit, self.to_cpu)
         return self
 
     fit.__signature__ = signature  # type: ignore[attr-defined]
     return unpinning(_positional_as_in(upstream_fit)(fit))
 
 
-def _bufferless(upstream_method: Method) -> Method:
+@unpinning
+def fit_in_place(
+    estimator: upstream.XGBModel,
+    upstream_fit: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: upstream.Keywords,
+    memory_limit: MemoryLimit,
+) -> upstream.XGBModel:
+    """Fit an estimator of XGBoost's own class inside a limit. Its booster stays on the device that it trained on.
+
+    Args:
+        upstream_fit: The `fit` that XGBoost defines for its class, which `args` and `kwargs` are for.
+    """
+
+    def fit(self: upstream.XGBModel, **arguments: Any) -> upstream.XGBModel:
+        _drive(self, upstream_fit, arguments, None, None, memory_limit, False)
+        return self
+
+    return _positional_as_in(upstream_fit)(fit)(estimator, *args, **kwargs)
+
+
+def _drive(
+    estimator: upstream.XGBModel,
+    upstream_fit: Callable[..., Any],
+    arguments: upstream.Keywords,
+    checkpoint: CheckpointPath,
+    checkpoint_every: int | None,
+    memory_limit: MemoryLimit,
+    to_cpu: bool,
+) -> None:
+    signature = inspect.signature(upstream_fit)
+    signature.bind(estimator, **{"y": None} | arguments)
+    if isinstance(estimator.callbacks, Iterator):  # XGBoost reads them once, and safefit several times.
+        estimator.callbacks = list(estimator.callbacks)
+    arguments.setdefault("verbose", signature.parameters["verbose"].default)
+    Driver(estimator, upstream_fit, arguments, checkpoint, checkpoint_every).fit(parse_limit(memory_limit), to_cpu)
+
+
+def _in_chunks(upstream_method: Method) -> Method:
+    """Wrap `predict`, `predict_proba` or `apply`."""
+
     @functools.wraps(upstream_method)
-    def method(self: upstream.XGBModel, X: Frame, *args: object, **kwargs: Any) -> Any:
-        if is_dask(X):
-            from safefit._boosting.dask.collections import mapped
+    def method(self: upstream.XGBModel, X: Frame, **options: Any) -> Any:
+        return own_prediction(self, upstream_method, X, options)
 
-            _, _, *options = inspect.signature(upstream_method).bind(self, X, *args, **kwargs).arguments.items()
-            return mapped(self, upstream_method.__name__, X, dict(options))
-        is_in_place = upstream_method.__name__ != "apply"
-        kwargs = {name: beside_booster(value, self) for name, value in kwargs.items()}
-        X = for_prediction(self, beside_booster(X, self), is_in_place, kwargs.get("validate_features", True))
-        return without_buffers(self, X, lambda model, X: upstream_method(model, X, *args, **kwargs))
-
-    return cast(Method, method)
+    return cast(Method, _positional_as_in(upstream_method)(method))
 
 
 class _Safe:
@@ -134,7 +161,7 @@ class _Safe:
             )
             for name in ("predict", "predict_proba", "apply"):
                 if hasattr(cls, name) and _Safe in cls.__bases__:  # A forest inherits these.
-                    setattr(cls, name, _bufferless(getattr(cls, name)))
+                    setattr(cls, name, _in_chunks(getattr(cls, name)))
 
     def _get_doc_link(self) -> str:
         """Link scikit-learn's HTML view to the page of the XGBoost class that this one stands for."""

@@ -27,11 +27,24 @@ class Boosting(Framework):
         return Ladder(model, arguments, limit).plan()
 
     def predict(
-        self, model: object, X: object, noisy: bool, variance: bool, limit: Limit, progress: bool | str
+        self,
+        model: object,
+        X: object,
+        noisy: bool,
+        variance: bool,
+        limit: Limit,
+        progress: bool | str,
+        method: str | None = None,
+        out: object = None,
     ) -> Prediction | None:
-        from safefit._boosting.predict import predict_in_chunks
+        from safefit._boosting.predict.chunks import predict_in_chunks
 
-        return predict_in_chunks(model, X, limit, progress) if isinstance(model, XGBModel) else None
+        return Prediction(predict_in_chunks(model, X, method, out, limit, progress), None)
+
+    def plain_rule(self) -> Rule:
+        from safefit._boosting.predict.plain import Plain
+
+        return Plain()
 
     def release_rule(self) -> Rule:
         return Release()

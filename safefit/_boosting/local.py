@@ -64,7 +64,7 @@ class LocalTrainer:
         )
         if not data.sources:
             raise TypeError("A checkpoint needs data that safefit can read: NumPy, SciPy, CuPy or a DataFrame.")
-        return data_identity(data, self._arguments)
+        return data_identity(data, data.arguments)
 
     def guard(self, saved: Saved | None) -> TrainingCallback:
         room, rounds, self._guard = self._ladder.room, self._estimator.get_num_boosting_rounds(), None
@@ -126,7 +126,7 @@ class LocalTrainer:
         self._run.strategy, self._run.budget = ladder.strategy, ladder.budget.host
         if not ladder.shapes:
             left_to_upstream("XGBoost reads this kind of data itself")
-        for message in ladder.fallbacks:
+        for message in (*ladder.fallbacks, *ladder.data.warnings):
             self._run.fall_back(message)
         # A collective that the user has set up belongs to the calling thread.
         thread = TrainingThread() if ladder.card and not collective.is_distributed() else None

@@ -19,7 +19,15 @@ class Framework:
         return None
 
     def predict(
-        self, model: object, X: object, noisy: bool, variance: bool, limit: Limit, progress: bool | str
+        self,
+        model: object,
+        X: object,
+        noisy: bool,
+        variance: bool,
+        limit: Limit,
+        progress: bool | str,
+        method: str | None = None,
+        out: object = None,
     ) -> Prediction | None:
         """Predict inside the limit, or return None if the model is not one that this framework predicts from."""
         return None
@@ -30,6 +38,10 @@ class Framework:
 
     def cpu_rule(self, copy: bool) -> Rule:
         """Make the rule that moves its objects to the CPU, in place or into a copy."""
+        return Rule()
+
+    def plain_rule(self) -> Rule:
+        """Make the rule that turns a copy's objects into those of upstream's classes."""
         return Rule()
 
     def accelerators(self) -> list[Pool]:

@@ -112,6 +112,8 @@ class _Walk:
                 return item
             if isinstance(item, tuple | frozenset | FunctionType | MethodType | functools.partial | weakref.ref):
                 return self._rebuild(item)
+            if _is_object_array(item):
+                return self._rewrite_array(item)
             if hasattr(type(item), "__deepcopy__") and not any(rule.opens(item) for rule in self._rules):
                 return copying.deepcopy(item) if self._copy else item
         target = _shallow_copy(item) if self._copy else item
@@ -151,6 +153,16 @@ class _Walk:
                 target.clear()
                 (target.update if isinstance(target, set) else target.extend)(new)
 
+    def _rewrite_array(self, item: Any) -> object:
+        """Visit an array of objects, in which a search lists the estimators that it has tried."""
+        target = item.copy() if self._copy else item
+        self._seen[id(item)] = item, target
+        values = sys.modules["numpy"].asarray(target)  # It includes those under a mask.
+        for place, value in sys.modules["numpy"].ndenumerate(values):
+            if (new := self.visit(value)) is not value:
+                values[place] = new
+        return target
+
     def _visit_all(self, old: list[Any]) -> list[Any]:
         """Return the rewritten items, or `old` itself if none has changed."""
         new = [self.visit(item) for item in old]
@@ -183,6 +195,11 @@ class _Walk:
         rebuilt = with_captures(function, new[1:])
         rebuilt.__defaults__ = new[0]
         return rebuilt
+
+
+def _is_object_array(item: Any) -> bool:
+    numpy: Any = sys.modules.get("numpy")
+    return numpy is not None and isinstance(item, numpy.ndarray) and item.dtype.kind == "O"
 
 
 def _shallow_copy(item: T) -> T:

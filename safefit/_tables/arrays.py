@@ -2,10 +2,16 @@
 
 import contextlib
 import mmap
+import os
+import sys
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 import numpy as np
+from narwhals.dependencies import is_polars_lazyframe
+
+_DMATRIX_MAGIC = b"\x01\xab\xff\xff"
 
 
 class Table(Protocol):
@@ -17,6 +23,20 @@ class Table(Protocol):
 
 def is_dask(item: object) -> bool:
     return hasattr(type(item), "__dask_graph__")
+
+
+def is_scan(item: object) -> bool:
+    """Tell a path, a pyarrow dataset or a polars LazyFrame. XGBoost reads its own URIs and binary matrices itself."""
+    if not isinstance(item, str | os.PathLike):
+        return is_polars_lazyframe(item) or isinstance(item, getattr(sys.modules.get("pyarrow.dataset"), "Dataset", ()))
+    with contextlib.suppress(OSError, ValueError), open(item, "rb") as file:
+        return file.read(4) != _DMATRIX_MAGIC
+    return "?format=" not in str(item)
+
+
+def require_pyarrow() -> None:
+    if find_spec("pyarrow") is None:
+        raise ImportError("Files, datasets and lazy frames are read through pyarrow: pip install 'safefit[files]'.")
 
 
 def is_batches(item: object) -> bool:

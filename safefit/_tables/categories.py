@@ -18,15 +18,20 @@ class UnknownCategoryError(ValueError):
     """The code for a categorical value cannot be known."""
 
 
-def categorical_labels(table: object) -> list[Label]:
-    """List the labels of a frame's categorical columns. Other tables have none."""
+def categorical_labels(table: object, text: bool = False) -> list[Label]:
+    """List the labels of a frame's categorical columns, and with `text` those of strings. Other tables have none."""
     schema = wrapped(table).schema if library_of(table) else {}
-    return [label for label, dtype in schema.items() if isinstance(dtype, nw.Categorical | nw.Enum)]
+    kinds = nw.Categorical, nw.Enum, *(nw.String,) * text
+    return [label for label, dtype in schema.items() if isinstance(dtype, kinds)]
+
+
+def levels_of(frame: Frame, label: Label) -> Levels:
+    return _levels_and_codes(frame, label)[0]
 
 
 def categories_of(table: object) -> dict[Label, Levels]:
     """Read the levels of each categorical column, in the order of their codes."""
-    return {label: _levels_and_codes(table, label)[0] for label in categorical_labels(table)}
+    return {label: levels_of(table, label) for label in categorical_labels(table)}
 
 
 def as_list(levels: Levels) -> list[Any]:
@@ -72,10 +77,10 @@ def with_categories(frame: Frame, categories: Mapping[Label, Levels]) -> Frame:
 def _levels_and_codes(frame: Frame, label: Label) -> tuple[Levels, np.ndarray]:
     """Read a column's own. narwhals does not give its codes, and pandas has to work without Arrow."""
     column = wrapped(frame).get_column(label)
-    if library_of(frame) == "pandas" and column.to_native().dtype == "category":
-        values = column.to_native().array
+    if library_of(frame) == "pandas" and (column.to_native().dtype == "category" or column.dtype == nw.String):
+        values = column.to_native().astype("category").array
         return values.categories, values.codes
-    values = column.to_arrow()
+    values = column.to_arrow().dictionary_encode()
     return values.dictionary.to_pylist(), values.indices.cast("int32").fill_null(_NULL).to_numpy()
 
 

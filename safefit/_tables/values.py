@@ -51,7 +51,7 @@ def columns_of(table: Table, categories: Mapping[frames.Label, Levels] | None = 
     if isinstance(table, np.ndarray):
         yield from np.ascontiguousarray(table.T, np.float32)
         return
-    categorical = set(categorical_labels(table))
+    categorical = {*categorical_labels(table), *(categories or ())}
     for column in frames.wrapped(table).iter_columns():
         if column.name in categorical:
             yield codes_of(table, column.name, (categories or {}).get(column.name))

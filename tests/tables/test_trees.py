@@ -222,7 +222,6 @@ def test_what_is_no_table():
         (None, "X is None"),
         ({"a": y}, "X is a dict"),
         (iter([X]), "each batch"),
-        ([(X, y)], "each batch"),
     ]:
         with pytest.raises(TypeError, match=cause):
             safefit.predict(model, bad)

@@ -1,12 +1,11 @@
-"""Dask's arrays and DataFrames, lined up for training and mapped over for prediction."""
+"""Dask's arrays and DataFrames, lined up for training and for prediction."""
 
 import dask
 import dask.array as da
 import numpy as np
 
-from safefit._boosting.boosters import with_own_booster
-from safefit._boosting.upstream import RECODES_CATEGORIES, Keywords, XGBModel
-from safefit._tables.arrays import Table, is_dask
+from safefit._boosting.upstream import Keywords
+from safefit._tables.arrays import is_dask
 from safefit._tables.frames import Frame
 
 _FOR_EACH_ROW = {"weight": "sample_weight", "base_margin": "base_margin", "qid": "qid"}
@@ -25,39 +24,11 @@ def sets_in(arguments: Keywords, ranking: bool) -> tuple[list[Keywords], list[in
         is_train = all(value is sets[0][name] for name, value in rows.items())
         sets += [] if is_train else [rows]
         evaluated.append(0 if is_train else len(sets) - 1)
-    lined_up = [_lined_up(rows) for rows in sets]
-    return [_by_query(rows) for rows in lined_up] if ranking else lined_up, evaluated
+    sets = [lined_up(rows) for rows in sets]
+    return [_by_query(rows) for rows in sets] if ranking else sets, evaluated
 
 
-def mapped(estimator: XGBModel, method: str, X: Frame, options: Keywords) -> da.Array:
-    """Make a lazy array of what the estimator's `method` gives for each part of X."""
-    rows = _lined_up({"data": X, "base_margin": options.pop("base_margin", None)}, categories=not RECODES_CATEGORIES)
-    X, margin = rows["data"], rows.get("base_margin")
-    unchecked = {} if method == "apply" else {"validate_features": False}
-    example = getattr(estimator, method)(np.zeros((1, estimator.n_features_in_), np.float32), **options | unchecked)
-    model, parts = dask.delayed(with_own_booster(estimator)), np.ravel(X.to_delayed())
-    margins = [None] * len(parts) if margin is None else np.ravel(margin.to_delayed())
-    lengths = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(parts)
-    task = dask.delayed(_predict_part)
-    blocks = [
-        da.from_delayed(
-            task(model, method, part, own, options, example[:0]), (length, *example.shape[1:]), example.dtype
-        )
-        for part, own, length in zip(parts, margins, lengths, strict=True)
-    ]
-    return da.concatenate(blocks)
-
-
-def _predict_part(
-    model: XGBModel, method: str, part: Table, margin: Table | None, options: Keywords, empty: Table
-) -> Table:
-    if not part.shape[0]:
-        return empty
-    given = options if margin is None else options | {"base_margin": margin}
-    return getattr(model, method)(part, **given).reshape(part.shape[0], *empty.shape[1:])
-
-
-def _lined_up(rows: Keywords, categories: bool = True) -> Keywords:
+def lined_up(rows: Keywords, categories: bool = True) -> Keywords:
     """Partition by rows only, and at the same rows for every argument. Those that are None are left out."""
     X = rows["data"]
     if not is_dask(X) or X.ndim != 2:
@@ -69,7 +40,7 @@ def _lined_up(rows: Keywords, categories: bool = True) -> Keywords:
     ):
         X = X.categorize(unknown)  # A code must mean the same in every partition.
     lengths = X.chunks[0] if isinstance(X, da.Array) and not np.isnan(X.shape[0]) else None
-    lined_up = {"data": X}
+    aligned = {"data": X}
     for name, item in [(name, item) for name, item in rows.items() if name != "data" and item is not None]:
         item = item if is_dask(item) else da.from_array(np.asarray(item), chunks=-1)
         if isinstance(item, da.Array) and not np.isnan(item.shape[0]):
@@ -82,8 +53,8 @@ def _lined_up(rows: Keywords, categories: bool = True) -> Keywords:
                 f"X has {X.npartitions} partitions, but its {name} has {item.npartitions}. Take both from one "
                 "DataFrame, or repartition them alike."
             )
-        lined_up[name] = item
-    return lined_up
+        aligned[name] = item
+    return aligned
 
 
 def _by_query(rows: Keywords) -> Keywords:

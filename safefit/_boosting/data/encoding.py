@@ -10,7 +10,7 @@ import contextlib
 import importlib.util
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +26,10 @@ from safefit._tables.categories import (
     categorical_labels,
     categories_of,
     codes_of,
+    levels_of,
     with_categories,
 )
-from safefit._tables.frames import Frame, Label, Library, collected, in_library, labels_of, library_of, with_columns
+from safefit._tables.frames import Frame, Label, Library, in_library, labels_of, library_of, with_columns
 from safefit._tables.values import columns_of
 
 # The levels of each categorical column, by its position among the features.
@@ -39,7 +40,7 @@ _ATTRIBUTE = "safefit_categories"
 
 
 @contextlib.contextmanager
-def _as_xgboost_error() -> Iterator[None]:
+def as_xgboost_error() -> Iterator[None]:
     """Raise what XGBoost raises for the unknown categories that it does notice."""
     try:
         yield
@@ -60,20 +61,28 @@ class CategoryEncoder(NamedTuple):
     as_codes: bool = False
 
     @staticmethod
-    def of(features: Frame, categories: dict[Label, Levels], continued: BaseModel) -> "CategoryEncoder":
-        """Choose the encoder for a training set with these columns and `categories`, and for `fit`'s `xgb_model`."""
-        if not categories or not RECODES_CATEGORIES:
+    def of(
+        features: Frame, categories: dict[Label, Levels], continued: BaseModel, from_text: bool = False
+    ) -> "CategoryEncoder":
+        """Choose the encoder for a training set with these columns and `categories`, and for `fit`'s `xgb_model`.
+
+        Args:
+            from_text: Whether safefit chose the codes, so that it has to keep the names where XGBoost does not.
+        """
+        if not categories or not (RECODES_CATEGORIES or from_text):
             return CategoryEncoder({})
+        known = {at: categories[label] for at, label in enumerate(labels_of(features)) if label in categories}
+        if not RECODES_CATEGORIES:
+            return CategoryEncoder((continued is not None and _recorded_in(booster_of(continued))) or known)
         if continued is not None:
             return _continued_encoder(booster_of(continued), features, categories)
-        known = {at: categories[label] for at, label in enumerate(labels_of(features)) if label in categories}
         if _is_ascii(known) or not CUTS_NAMES:
             return CategoryEncoder(known)
         if library_of(features) != "pandas":
             return CategoryEncoder(known, "pyarrow")
         return CategoryEncoder(known, as_codes=True) if _would_be_confused(known) else CategoryEncoder(known, "pandas")
 
-    @_as_xgboost_error()
+    @as_xgboost_error()
     def encode(self, table: Frame, ranking: bool = False) -> Frame:
         """Encode a table for XGBoost. One with other categorical columns is left for XGBoost to refuse."""
         if not (categories := _by_label(self.known, table, ranking)):
@@ -92,7 +101,7 @@ class CategoryEncoder(NamedTuple):
 
     def record_in(self, booster: xgboost.Booster) -> None:
         """Store the true names, where XGBoost's own may not be."""
-        if not _is_ascii(self.known):
+        if self.known and not (RECODES_CATEGORIES and _is_ascii(self.known)):
             booster.set_attr(**{_ATTRIBUTE: json.dumps([[at, as_list(each)] for at, each in self.known.items()])})
 
 
@@ -105,11 +114,16 @@ def for_prediction(estimator: XGBModel, X: Frame, in_place: bool, validate: bool
     """
     if not estimator.__sklearn_is_fitted__() or "c" not in (estimator.get_booster().feature_types or ()):
         return X
-    X = X.to_frame() if is_pandas_series(X) else collected(X)
-    if not (categories := categories_for(estimator, X, validate)):
+    X = X.to_frame() if is_pandas_series(X) else X
+    if not (
+        categories := categories_for(
+            estimator.get_booster(), split_qid(X, isinstance(estimator, XGBRanker))[0], validate
+        )
+    ):
         return X
     offered = categories_of(X)
-    if _is_ascii(categories) and all({*as_list(offered[each])} <= {*as_list(categories[each])} for each in categories):
+    is_known = all(each in offered and {*as_list(offered[each])} <= {*as_list(categories[each])} for each in categories)
+    if RECODES_CATEGORIES and is_known and _is_ascii(categories):
         # From 3.3 XGBoost refuses polars' Categorical, and takes its Enum.
         return with_categories(X, categories) if library_of(X) == "polars" else X
     if in_place:
@@ -117,27 +131,36 @@ def for_prediction(estimator: XGBModel, X: Frame, in_place: bool, validate: bool
     return _with_codes(X, categories)
 
 
-def categories_for(estimator: XGBModel, X: Frame, validate: bool = True) -> dict[Label, Levels]:
-    """Find the levels of training for each categorical column of `X`, or none if it is not like the training set."""
-    if not RECODES_CATEGORIES or not categorical_labels(X):
+def categories_for(booster: xgboost.Booster, features: Frame, validate: bool = True) -> dict[Label, Levels]:
+    """Find the levels of training for each column of categories or text, or none if it is unlike the training set."""
+    if "c" not in (booster.feature_types or ()) or not (columns := categorical_labels(features, text=True)):
         return {}
-    booster, features = estimator.get_booster(), split_qid(X, isinstance(estimator, XGBRanker))[0]
     names = [" ".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in labels_of(features)]
     if validate and booster.feature_names not in (None, names):
         return {}
-    return _by_label(_known_to(booster, features), features, False)
+    labels = labels_of(features)
+    known = known_to(booster, labels, lambda label: levels_of(features, label) if label in columns else [])
+    found = {at: label for at, label in enumerate(labels) if label in columns}
+    return {label: known[at] for at, label in found.items()} if found.keys() == known.keys() else {}
 
 
-@_as_xgboost_error()
+def without_record(booster: xgboost.Booster) -> dict[int, Levels]:
+    """Remove safefit's record of the levels, and return it if XGBoost has none of its own."""
+    recorded = _recorded_in(booster)
+    booster.set_attr(**{_ATTRIBUTE: None})
+    return {} if _has_names(booster) else recorded
+
+
+@as_xgboost_error()
 def to_codes(frame: Frame, categories: dict[Label, Levels]) -> np.ndarray:
     """Convert a frame to one float32 array, with its categories coded by these levels."""
-    values = np.empty(frame.shape, np.float32)
+    values = np.empty(frame.shape, np.float32, order="F")
     for position, column in enumerate(columns_of(frame, categories)):
         values[:, position] = column
     return values
 
 
-@_as_xgboost_error()
+@as_xgboost_error()
 def _with_codes(frame: Frame, categories: dict[Label, Levels]) -> Frame:
     return with_columns(frame, {label: codes_of(frame, label, levels) for label, levels in categories.items()})
 
@@ -151,9 +174,9 @@ def _by_label(known: Known, table: Frame, ranking: bool) -> dict[Label, Levels]:
 
 
 def _continued_encoder(booster: xgboost.Booster, features: Frame, categories: dict[Label, Levels]) -> CategoryEncoder:
-    if _is_ascii(known := _known_to(booster, features, categories)):
+    if _is_ascii(known := known_to(booster, labels_of(features), lambda label: categories.get(label, []))):
         return CategoryEncoder(known)
-    if booster.get_categories().empty():
+    if not _has_names(booster):
         return CategoryEncoder(known, as_codes=True)
     stored = _stored_in(booster)
     if stored and all(
@@ -168,12 +191,9 @@ def _continued_encoder(booster: xgboost.Booster, features: Frame, categories: di
     return CategoryEncoder(known, "pandas")
 
 
-def _known_to(booster: xgboost.Booster, features: Frame, offered: dict[Label, Levels] | None = None) -> Known:
-    """Find the levels that a booster was trained with. `offered` are those of `features`, if that is only a sample."""
-    recorded, known = booster.attr(_ATTRIBUTE), {}
-    if recorded is not None and booster.get_categories().empty():
-        return dict(json.loads(recorded))
-    labels, true = labels_of(features), dict(json.loads(recorded or "[]"))
+def known_to(booster: xgboost.Booster, labels: Sequence[Label], offered: Callable[[Label], Levels]) -> Known:
+    """Find the levels that a booster was trained with. Where it has only fragments, the `offered` ones may tell."""
+    true, known = _recorded_in(booster), {}
     for position, stored in _stored_in(booster).items():
         if not isinstance(stored, list):
             known[position] = stored
@@ -182,15 +202,23 @@ def _known_to(booster: xgboost.Booster, features: Frame, offered: dict[Label, Le
         elif position in true:
             known[position] = true[position]
         else:
-            offered = offered or categories_of(features)
             label = labels[position] if position < len(labels) else None
-            known[position] = _recovered(stored, as_list(offered.get(label, [])), label)
+            known[position] = _recovered(stored, as_list(offered(label)), label)
     return known or true
+
+
+def _recorded_in(booster: xgboost.Booster) -> Known:
+    return dict(json.loads(booster.attr(_ATTRIBUTE) or "[]"))
+
+
+def _has_names(booster: xgboost.Booster) -> bool:
+    """Tell whether XGBoost has stored the names of categories. A linear booster cannot be asked."""
+    return RECODES_CATEGORIES and "c" in (booster.feature_types or ()) and not booster.get_categories().empty()
 
 
 def _stored_in(booster: xgboost.Booster) -> dict[int, Any]:
     """Read the booster's own levels, integers or bytes. XGBoost gives them only through Arrow."""
-    if importlib.util.find_spec("pyarrow") is None or booster.get_categories().empty():
+    if importlib.util.find_spec("pyarrow") is None or not _has_names(booster):
         return {}
     exported = booster.get_categories(export_to_arrow=True)
     return {

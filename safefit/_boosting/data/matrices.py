@@ -38,7 +38,7 @@ def matrix_from_chunks(
         raise ValueError("Ranking needs the queries. Pass `qid` or `group`, or give X a `qid` column.")
     weight = source.query_weights if given["weight"] is None else given["weight"]
     row_weights = None if weight is None else _row_weights(weight, qid, group, source.rows)
-    feature_types = encoder.feature_types(given["feature_types"], source.columns)
+    description = data.description(source, given)
 
     def batches() -> Iterator[Keywords]:
         start = 0
@@ -48,7 +48,7 @@ def matrix_from_chunks(
                     "The batches carry weights, and weights were passed to fit too. Give only one of them."
                 )
             weights = own if row_weights is None else row_weights[start : start + X.shape[0]]
-            yield {"data": encoder.encode(X), "label": y, "weight": weights, "feature_types": feature_types}
+            yield {"data": encoder.encode(X), "label": y, "weight": weights, **description}
             start += X.shape[0]
 
     with interrupts_deferred() as interrupted, contextlib.closing(_Iterator(batches, paging, interrupted)) as iterator:

@@ -8,9 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from safefit._core.memory.sizes import MIB, format_bytes
+from safefit._tables.disk import temporary_parent
 
 _PREFIX = "safefit-pages-"
 _MARGIN = MIB
@@ -19,7 +18,7 @@ _MARGIN = MIB
 @contextlib.contextmanager
 def page_folder(needed: int) -> Iterator[Path]:
     """Make a folder with room for `needed` bytes, and remove those that killed fits have left."""
-    parent = _parent()
+    parent = temporary_parent()
     for stale in parent.glob(f"{_PREFIX}*"):
         # An empty one may belong to a fit that has not locked it yet.
         with contextlib.suppress(OSError), _locked(stale, wait=False):
@@ -40,15 +39,6 @@ def require_space(folder: Path, needed: int) -> None:
             f"Paging the data needs {format_bytes(needed + _MARGIN)} more of disk, and {folder} has "
             f"{format_bytes(free)}. Free some space, set TMPDIR to a larger disk, or raise memory_limit",
         )
-
-
-def _parent() -> Path:
-    """Choose a temporary folder on a disk. Where /tmp is itself in memory, paging to it would save nothing."""
-    default, fallback = Path(tempfile.gettempdir()), Path("/var/tmp")
-    in_memory = any(
-        disk.fstype == "tmpfs" and Path(disk.mountpoint) == default for disk in psutil.disk_partitions(True)
-    )
-    return fallback if in_memory and "TMPDIR" not in os.environ and os.access(fallback, os.W_OK) else default
 
 
 @contextlib.contextmanager

@@ -25,13 +25,29 @@ class Chunk(NamedTuple):
     weight: Any = None
 
 
-class TableSource:
+class _Source:
+    """What only a file has.
+
+    Attributes:
+        feature_names: With `feature_types`, where the chunks do not show them.
+        kept_bytes: What it holds until the fit ends.
+        warning: The `FallbackWarning` that is due, if reading it passed the budget.
+    """
+
+    feature_names: list[str] | None = None
+    feature_types: list[str] | None = None
+    kept_bytes = 0
+    warning: str | None = None
+
+
+class TableSource(_Source):
     """One table, as it was given. Its targets and weights go to XGBoost whole.
 
     Attributes:
         size: Its bytes. `whole_bytes` and `held_bytes` are as in a plan's `Shape`.
     """
 
+    whole_bytes: int | None
     query_weights = None
 
     def __init__(self, X: Table, y: ArrayLike, ranking: bool) -> None:
@@ -50,7 +66,7 @@ class TableSource:
             forget_pages(table)
 
 
-class BatchSource:
+class BatchSource(_Source):
     """A re-iterable of (X, y) or (X, y, weight). It is read once here, to learn what holds for all of its batches.
 
     `X` and `y` stand in for it where XGBoost's `fit` wants to look at the data: a first row, and the classes.

@@ -25,7 +25,7 @@ class _Matrices:
     """Stands for `Datasets`. `sources` are the distinct matrices, the one to train on first."""
 
     streamed = ranking = False
-    device_bytes, encoder = 0, CategoryEncoder({})
+    device_bytes, encoder, warnings = 0, CategoryEncoder({}), ()
 
     def __init__(self, arguments: Keywords) -> None:
         self.arguments = arguments

@@ -131,7 +131,7 @@ class Ladder:
         self._survey()
 
     def _read(self) -> Datasets:
-        return Datasets(self._estimator, self._arguments)
+        return Datasets(self._estimator, self._arguments, None if self.card else self._limit)
 
     def _tree_params(self) -> TreeParams:
         data, base = self.data, self._arguments.get("xgb_model")

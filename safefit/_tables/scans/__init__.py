@@ -1,0 +1,1 @@
+"""Tables that are read a few rows at a time through pyarrow: files, datasets and lazy queries."""
