@@ -44,11 +44,11 @@ def _fit_estimator(upstream: Function, args: tuple[Any, ...], kwargs: Keywords, 
     return _find("safefit._boosting.estimators", "fit_in_place")(args[0], upstream, args[1:], kwargs, limit)
 
 
-_OPTIMIZE, _SAMPLING, _THOMPSON = (
-    "botorch.optim.optimize",
-    "botorch.generation.sampling",
-    "safefit._gp.sampling.thompson",
-)
+def _choose(upstream: Function, args: tuple[Any, ...], kwargs: Keywords, limit: MemoryLimit) -> Any:
+    return _find("safefit._gp.sampling.thompson", "choose")(upstream, *args, **kwargs, memory_limit=limit)
+
+
+_OPTIMIZE, _SAMPLING = "botorch.optim.optimize", "botorch.generation.sampling"
 # An estimator's `fit` is served as a whole, and a Dask worker's `train` is one part of a collective.
 _CALLERS_OF_TRAIN = ("xgboost.sklearn", "xgboost.dask", "xgboost.spark.core")
 
@@ -60,8 +60,8 @@ NAMES = (
     Name(_OPTIMIZE, "optimize_acqf_list", _drop_in("optimize_acqf_list")),
     Name(_OPTIMIZE, "optimize_acqf_mixed", _drop_in("optimize_acqf_mixed")),
     Name(f"{_OPTIMIZE}_mixed", "optimize_acqf_mixed_alternating", _drop_in("optimize_acqf_mixed_alternating")),
-    Name(_SAMPLING, "MaxPosteriorSampling.forward", _drop_in("choose", _THOMPSON)),
-    Name(_SAMPLING, "ConstrainedMaxPosteriorSampling.forward", _drop_in("choose_feasible", _THOMPSON)),
+    Name(_SAMPLING, "MaxPosteriorSampling.forward", _choose),
+    Name(_SAMPLING, "ConstrainedMaxPosteriorSampling.forward", _choose),
     # The regressor inherits the first, and the forests call those of their bases.
     Name("xgboost.sklearn", "XGBModel.fit", _fit_estimator, fits="self"),
     Name("xgboost.sklearn", "XGBClassifier.fit", _fit_estimator, fits="self"),

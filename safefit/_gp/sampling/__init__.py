@@ -1,0 +1,1 @@
+"""Joint samples from a posterior at any number of points."""

@@ -1,0 +1,23 @@
+"""Taking one of BoTorch's posteriors apart into a Gaussian and the transforms of its samples."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gpytorch.distributions import MultivariateNormal
+from torch import Tensor
+
+
+def gaussian_in(posterior: Any) -> tuple[MultivariateNormal | None, list[Callable[[Tensor], Tensor]]]:
+    """Return the Gaussian that `rsample` draws from, or None, and the transforms that follow, the innermost first."""
+    transforms: list[Callable[[Tensor], Tensor]] = []
+    while type(posterior) is _loaded("transformed", "TransformedPosterior"):
+        transforms.insert(0, posterior._sample_transform)
+        posterior = posterior._posterior
+    # The subclasses that sample in a way of their own hold a `distribution` with the marginals only.
+    plain = _loaded("gpytorch", "GPyTorchPosterior"), _loaded("fully_bayesian", "GaussianMixturePosterior")
+    return posterior.distribution if type(posterior) in plain else None, transforms
+
+
+def _loaded(module: str, name: str) -> type | None:
+    return getattr(sys.modules.get(f"botorch.posteriors.{module}"), name, None)
