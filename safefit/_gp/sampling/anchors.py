@@ -48,22 +48,21 @@ class Anchors:
         self.error = Error(0.0, 0.0)
 
     def measure(self, draws: Draws) -> None:
-        """Set `error`, from the covariances that the anchors leave unexplained.
-
-        Points from all over show the typical one. The largest is between close points on either side of a border,
-        and a block has many more such pairs inside it.
-        """
-        job, index = self._job, self._anchors.to(self._job.like.device)
-        self._root = job.jitter.root_of(job.covariance_at(index).flatten(0, 1), job.layout.rows, margin=_JITTER_MARGIN)
-        typical = float(self._between_points(*self._given_anchors(self._probes)[1:]).square().mean((1, 2)).max().sqrt())
-        self.error = Error(typical, float(self._between_points(*self._given_anchors(self._blocks[0])[1:]).max()))
+        """Set `error`, from what the anchors leave unexplained at as many points half-way between them."""
+        job, rows, index = self._job, self._job.layout.rows, self._anchors.to(self._job.like.device)
+        self._root = job.jitter.root_of(job.covariance_at(index).flatten(0, 1), rows, margin=_JITTER_MARGIN)
+        _, rest, variances = self._given_anchors(self._probes)
+        largest, deviations = self._bound(self._probes, rest, variances), variances.sqrt()
+        lost = rest.div_(deviations.unsqueeze(-1)).div_(deviations.unsqueeze(-2))
+        lost.unflatten(2, (-1, rows)).unflatten(1, (-1, rows)).diagonal(dim1=1, dim2=3).zero_()  # Within one point.
+        self.error = Error(float(lost.square_().mean((1, 2)).max().sqrt()), largest)
 
     def colour(self, draws: Draws) -> None:
         job, rows = self._job, self._job.layout.rows
         at_anchors = draws.normal(*self._root.shape[:2], draws.samples)
         for block in self._blocks:
             loadings, rest, variances = self._given_anchors(block)
-            largest = float(self._between_points(rest, variances).max())
+            largest = self._bound(block, rest, variances)
             self.error = Error(self.error.typical, max(self.error.largest, largest))
             root = job.jitter.root_of(rest, rows, variances)
             lines = (block[:, None] * rows + torch.arange(rows, device="cpu")).flatten()
@@ -72,12 +71,10 @@ class Anchors:
                 draws.write(ALL, lines, samples, values)
             del loadings, rest, root
 
-    def _between_points(self, rest: Tensor, variances: Tensor) -> Tensor:
-        """Give the sizes of covariances in standard deviations. Those of a point with itself are never lost."""
-        deviations, rows = variances.sqrt(), self._job.layout.rows
-        sizes = rest.abs().div_(deviations.unsqueeze(-1)).div_(deviations.unsqueeze(-2))
-        sizes.unflatten(2, (-1, rows)).unflatten(1, (-1, rows)).diagonal(dim1=1, dim2=3).zero_()
-        return sizes
+    def _bound(self, block: Tensor, rest: Tensor, variances: Tensor) -> float:
+        """By Cauchy and Schwarz, no covariance that is lost exceeds the largest share of a variance that is left."""
+        left = rest.diagonal(dim1=1, dim2=2) - self._job.noise_at(block.to(rest.device))
+        return float((left / variances).max().clamp(0, 1))
 
     def _given_anchors(self, block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Compute a block's loadings on the whitened anchors, the covariance that is left, and its whole variances."""

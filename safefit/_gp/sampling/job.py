@@ -17,7 +17,7 @@ from safefit._gp.posterior.lending import Loan
 from safefit._gp.posterior.tiled import TiledFactors
 from safefit._gp.sampling.draws import CHUNK, Draws
 from safefit._gp.sampling.joint import Joint, Layout, agree
-from safefit._gp.sampling.latent import Latent, has_latents
+from safefit._gp.sampling.latent import Latent, kind_of_latent
 from safefit._gp.sampling.roots import Jitter
 from safefit._torch.accelerator import preserved_random_state
 from safefit._torch.probing import Probe
@@ -46,6 +46,7 @@ class Job:
         self._loan, self._run, self._budget = loan, run, budget
         self._quiet = dataclasses.replace(joint, noisy=False)
         self._factors = next((each for each in loan.factors if each.model is joint.model), None)
+        self.latent_kind = kind_of_latent(joint, layout, self._factors)
         with self._means_only():
             self.like = joint.at(slice(1)).mean.new_empty(0)
         self.itemsize, size = self.like.element_size(), joint.count * layout.rows
@@ -56,6 +57,10 @@ class Job:
     def covariance_at(self, index: Points) -> Tensor:
         return self.joint.at(index).covariance(self.layout)
 
+    def noise_at(self, index: Points) -> Tensor | float:
+        """Find the part of the variances that is observation noise."""
+        return self._gains_at(self.joint, index) - self._gains_at(self._quiet, index) if self.joint.noisy else 0.0
+
     def most_points(self, work: Callable[[Tensor], object], wanted: int, fewest: int, held: int = 0) -> int:
         """Count the points that `work` can take at once beside `held` bytes, or raise MemoryBudgetError."""
         probe, count = Probe(self._run.pool, self._budget, self._held + held, REMEDY), self.joint.count
@@ -65,10 +70,10 @@ class Job:
     @functools.cached_property
     def has_latents(self) -> bool:
         """Tell whether each matrix is that of a `Latent`, scaled, plus independent noise. A few points are tried."""
-        if not has_latents(self.joint, self.layout, self._factors) or self.latent_bytes(32, 16) > self.room:
+        if self.latent_kind is None or self.latent_bytes(32, 16) > self.room:
             return False
         index = self.joint.spread(_TRIAL_POINTS)
-        scales, noises = self._scales_at(index), self._latent_noise_at(index)
+        scales, noises = self._gains_at(self._quiet, index).sqrt(), self._latent_noise_at(index)
         for member, expected in enumerate(self.covariance_at(index).flatten(0, 1)):
             features = (latent := self.latent(member)).features(index)
             found = latent.covariance(features, features, latent.weights(features)) + noises[member].diag()
@@ -78,15 +83,20 @@ class Job:
 
     def latent(self, member: int) -> Latent:
         assert isinstance(self._factors, TiledFactors)
-        return Latent(self.joint, self._factors, member, self._run)
+        assert self.latent_kind is not None
+        return self.latent_kind(self.joint, self._factors, member, self._run)
 
     def latent_bytes(self, height: int, width: int) -> int:
         """Estimate what a `Latent` takes for one tile, with the weights of its columns."""
         assert self._factors is not None
         model = self._factors.planner.solver.model
-        tile = _TILE_COPIES * max(height * max(width, model.points), model.points * width) + (height + model.points) * width
+        largest = max(height * width, max(height, width) * model.points)
+        tile = _TILE_COPIES * largest + (height + model.points) * width
         features = _FEATURE_COPIES * (height + width + model.points) * model.features * model.matrices
         numbers = (tile + features) * self.itemsize + model.bytes_per_point * max(height, model.points)
+        if self.latent_kind is Latent and model.covariance is not None:
+            growth = model.covariance
+            numbers += growth.constant + growth.linear * max(height, model.points) + growth.quadratic * largest
         return int(numbers * (HOST_TILE_SLACK if model.on_host else 1))
 
     @functools.cached_property
@@ -121,13 +131,13 @@ class Job:
             size = self.most_points(lambda index: self.joint.at(index).variance(self.layout), _PASS_POINTS, 1)
         return list(spans(0, self.joint.count, size))
 
-    def _scales_at(self, index: Points, joint: Joint | None = None) -> Tensor:
-        """Read off what the model's transforms multiply by, while the GP inside has a variance of 1."""
+    def _gains_at(self, joint: Joint, index: Points) -> Tensor:
+        """Read the variances while each exact GP inside gives 1. That shows what the transforms and the noise do."""
         with self._means_only():
-            return (joint or self._quiet).at(index).variance(self.layout).flatten(0, 1).sqrt()
+            return joint.at(index).variance(self.layout).flatten(0, 1)
 
     def _latent_noise_at(self, index: Points) -> Tensor:
-        return (self._scales_at(index, self.joint) / self._scales_at(index)).square_().sub_(1).clamp_(min=0)
+        return (self._gains_at(self.joint, index) / self._gains_at(self._quiet, index)).sub_(1).clamp_(min=0)
 
     @contextlib.contextmanager
     def _means_only(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from torch import Tensor
 
 from safefit._gp.kernels.tiles import Points
+from safefit._gp.upstream.interruptions import active_dims_kept
 from safefit._gp.upstream.models import stored_noise
 from safefit._gp.upstream.posteriors import gaussian_in
 from safefit._gp.upstream.private import GaussianLikelihoodBase, is_interleaved
@@ -138,7 +139,10 @@ class Joint:
         return (torch.arange(count, device="cpu") * self.count // count).to(self.points[0].device)
 
     def at(self, index: Points = slice(None)) -> Piece:
-        inputs = self.inputs_at(index)
+        with active_dims_kept(self.model):
+            return self._piece(self.inputs_at(index))
+
+    def _piece(self, inputs: list[Tensor]) -> Piece:
         count = inputs[0].size(self.axis)
         if hasattr(self.model, "posterior"):
             posterior = self._posterior(inputs[0])
@@ -151,7 +155,7 @@ class Joint:
         return Piece(output := self.likelihood(output) if self.noisy else output, output, [], count)
 
     def trial_layout(self) -> Layout | None:
-        """Find the layout, or None unless the posterior at some points is a part of that at more. A deep GP's is not."""
+        """Find the layout, or None unless the posterior at some points is part of that at more. A deep GP's is not."""
         if self.noisy and not hasattr(self.model, "posterior") and stored_noise(self.likelihood) is not None:
             return None  # GPyTorch adds that noise to any call that has as many rows.
         index = self.spread(_TRIAL_POINTS)

@@ -1,7 +1,8 @@
-"""The fast path: the posterior covariance of an exact GP with an RBF or Matérn kernel, straight from its factors."""
+"""The fast path: tiles of an exact GP's posterior covariance, straight from its kernel and its factors."""
 
 import numpy as np
 import torch
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from torch import Tensor
 
 from safefit._core.run import Run
@@ -15,44 +16,27 @@ from safefit._gp.sampling.joint import Joint, Layout
 from safefit._gp.upstream.models import mll_for
 
 
-def has_latents(joint: Joint, layout: Layout, factors: Factors | None) -> bool:
-    """Tell whether each matrix of the layout may be one member of the batch of a GP with tuned tiles."""
-    if not isinstance(factors, TiledFactors) or factors.planner.solver.model.route is not Route.STATIONARY:
-        return False
-    return layout.rows == 1 and len(factors.groups) == layout.matrices and not joint.batch_shape
-
-
 class Latent:
-    """One member of a GP's batch, before its outcome transform and its noise.
+    """A single GP with any kernel, before its outcome transform and its noise.
 
     Attributes:
-        train: Its training inputs, in the units of `features`.
+        train: Its training inputs, as `features` gives points.
     """
 
     def __init__(self, joint: Joint, factors: TiledFactors, member: int, run: Run) -> None:
         self._joint, self._factors, self._member, self._run = joint, factors, member, run
-        lazy = lazy_kernel(forward(joint.model, joint.model.train_inputs))
-        kernel = recognise(lazy.kernel)
-        assert kernel is not None
-        self.smoothness, self._dtype = kernel.smoothness, factors.groups[0][2].dtype
-        self._origin = self._of_member(lazy.x1).mean(0, keepdim=True)
-        # The kernel scales each column by a constant, and shifts it by one that depends on the points.
-        ends = torch.cat([torch.zeros_like(self._origin), torch.ones_like(self._origin)])
-        ends = self._of_member(kernel.scaled(ends))
-        self._scale = ends[1] - ends[0]
-        self.train = (self._of_member(lazy.x1) - self._origin) * self._scale
-        self.variance = self._of_member(kernel.variance()[..., None, None]).view(())
+        self._lazy = lazy_kernel(forward(joint.model, joint.model.train_inputs))
+        self.train: Tensor = self._of_member(self._lazy.x1)
 
     def features(self, index: Points) -> Tensor:
-        """Give the kernel's inputs at some points, in the units of `Stationary.scaled`."""
+        """Give the kernel's inputs at some points."""
         model, inputs = self._joint.model, self._joint.inputs_at(index)
         inputs = [model.transform_inputs(x) for x in inputs] if hasattr(model, "transform_inputs") else inputs
-        return (self._of_member(lazy_kernel(forward(model, inputs)).x1) - self._origin).mul_(self._scale)
+        return self._of_member(lazy_kernel(forward(model, inputs)).x1)
 
     def prior(self, left: Tensor, right: Tensor) -> Tensor:
-        both, split = torch.cat([left, right]), len(left)
-        tiles = StationaryTiles(self.smoothness, both, self.variance, Tiling(len(left), len(right)))
-        return tiles.block(slice(0, split), slice(split, len(both)))[0]
+        tile = LazyEvaluatedKernelTensor(left, right, self._lazy.kernel, **self._lazy.params).to_dense()
+        return self._of_member(tile)
 
     def solve(self, rhs: Tensor) -> Tensor:
         return self._factors.groups[self._member][1].solve(rhs.unsqueeze(0), self._run)[0]
@@ -63,7 +47,35 @@ class Latent:
 
     def covariance(self, left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
         """Compute a tile of the posterior covariance, given the `weights` of `right`."""
-        return self.prior(left, right).addmm_(self.prior(left, self.train), weights, alpha=-1)
+        return torch.addmm(self.prior(left, right), self.prior(left, self.train), weights, alpha=-1)
+
+    def _of_member(self, matrices: Tensor) -> Tensor:
+        batch = self._factors.batch_shape
+        member = matrices.expand(*batch, -1, -1)[tuple(map(int, np.unravel_index(self._member, batch)))]
+        return member.to(self._factors.groups[0][2].dtype)
+
+
+class StationaryLatent(Latent):
+    """One member of the batch of a GP with an RBF or Matérn kernel. Features are in the units of its tuned tiles."""
+
+    def __init__(self, joint: Joint, factors: TiledFactors, member: int, run: Run) -> None:
+        super().__init__(joint, factors, member, run)
+        kernel = recognise(self._lazy.kernel)
+        assert kernel is not None
+        self.smoothness, self.variance = kernel.smoothness, self._of_member(kernel.variance()[..., None, None]).view(())
+        self._origin = self.train.mean(0, keepdim=True)
+        # `scaled` multiplies each column by a constant, after a shift that depends on the points.
+        ends = torch.cat([torch.zeros_like(self._origin), torch.ones_like(self._origin)])
+        self._scale = self._of_member(kernel.scaled(ends)).diff(dim=0)
+        self.train = (self.train - self._origin).mul_(self._scale)
+
+    def features(self, index: Points) -> Tensor:
+        return (super().features(index) - self._origin).mul_(self._scale)
+
+    def prior(self, left: Tensor, right: Tensor) -> Tensor:
+        both, split = torch.cat([left, right]), len(left)
+        tiles = StationaryTiles(self.smoothness, both, self.variance, Tiling(len(left), len(right)))
+        return tiles.block(slice(0, split), slice(split, len(both)))[0]
 
     def training_noise(self) -> Tensor:
         model = self._joint.model
@@ -71,6 +83,12 @@ class Latent:
         noise, _ = noise_and_residual(mll_for(model), prior, (list(model.train_inputs),), {})
         return noise.reshape(-1, noise.size(-1))[self._member]
 
-    def _of_member(self, matrices: Tensor) -> Tensor:
-        batch = self._factors.batch_shape
-        return matrices.expand(*batch, -1, -1)[tuple(map(int, np.unravel_index(self._member, batch)))].to(self._dtype)
+
+def kind_of_latent(joint: Joint, layout: Layout, factors: Factors | None) -> type[Latent] | None:
+    """Choose the class, if each matrix of the layout may be one member of the GP's batch."""
+    if not isinstance(factors, TiledFactors) or joint.batch_shape or layout.rows > 1:
+        return None
+    model = factors.planner.solver.model
+    if not (len(factors.groups) == layout.matrices == model.matrices and model.outputs == 1):
+        return None
+    return StationaryLatent if model.route is Route.STATIONARY else Latent if model.route is Route.KERNEL else None

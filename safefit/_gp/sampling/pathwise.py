@@ -2,10 +2,11 @@
 
 A draw from the prior is a sum of random Fourier features, and the exact kernel conditions it on the data. What the
 data leaves of the prior lies in the tail of the spectrum, which plain sampling hardly reaches. So the frequencies'
-lengths are fixed quantiles that crowd into the tail, each weighted by its stratum, and only their directions are random.
+lengths are fixed quantiles that crowd into the tail, each weighted by its stratum. Only their directions are random.
 """
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from safefit._gp.kernels.stationary import RBF
 from safefit._gp.kernels.tiles import spans
 from safefit._gp.sampling.draws import Draws, Error, Group, singly
 from safefit._gp.sampling.job import Job
-from safefit._gp.sampling.latent import Latent
+from safefit._gp.sampling.latent import StationaryLatent
 
 _MOST_FREQUENCIES, _FEWEST_FREQUENCIES, _BLOCK = 4096, 128, 256
 _MOST_SAMPLES, _MOST_POINTS_ON_HOST, _MOST_POINTS_ON_ACCELERATOR, _PROBES = 256, 512, 16384, 256
@@ -37,7 +38,7 @@ class Pathwise:
     @classmethod
     def planned(cls, job: Job, samples: int) -> "Pathwise | None":
         """Give half the room to a chunk of points, and the rest to the frequencies and their coefficients."""
-        if not job.has_latents:
+        if job.latent_kind is not StationaryLatent or not job.has_latents:
             return None
         rows, columns = job.latent(0).train.shape
         points = _MOST_POINTS_ON_HOST if job.like.is_cpu else _MOST_POINTS_ON_ACCELERATOR
@@ -55,7 +56,7 @@ class Pathwise:
         job = self._job
         index = job.joint.spread(min(_PROBES, self._points))
         for member in range(job.layout.matrices):
-            latent = job.latent(member)
+            latent = self._latent(member)
             weights = latent.weights(probes := latent.features(index))
             exact = latent.covariance(probes, probes, weights)
             off = weights.mT @ (latent.training_noise()[:, None] * weights) - exact
@@ -73,11 +74,14 @@ class Pathwise:
 
     def colour(self, draws: Draws) -> None:
         for member, group in enumerate(singly(self._job.layout)):
-            latent = self._job.latent(member)
+            latent = self._latent(member)
             for samples in spans(0, draws.samples, self._samples):
                 self._colour(draws, group, samples, latent, self._job.latent_noise[member])
 
-    def _colour(self, draws: Draws, group: Group, samples: slice, latent: Latent, noise: Tensor) -> None:
+    def _latent(self, member: int) -> StationaryLatent:
+        return cast(StationaryLatent, self._job.latent(member))
+
+    def _colour(self, draws: Draws, group: Group, samples: slice, latent: StationaryLatent, noise: Tensor) -> None:
         count, waves = samples.stop - samples.start, _Waves(latent, self._frequencies, draws)
         blocks = list(spans(0, self._frequencies, _BLOCK // 2))
         coefficients = [draws.normal(2 * (block.stop - block.start), count) for block in blocks]
@@ -101,7 +105,7 @@ class Pathwise:
 class _Waves:
     """Features whose products add up to nearly the kernel."""
 
-    def __init__(self, latent: Latent, count: int, draws: Draws) -> None:
+    def __init__(self, latent: StationaryLatent, count: int, draws: Draws) -> None:
         columns = latent.train.size(-1)
         even = np.linspace(1, 0, count // 2 + 1)[:-1]
         edges = np.sort([*even, *np.geomspace(_LAST_QUANTILE, 1, count - len(even) + 1)[:-1], 0])

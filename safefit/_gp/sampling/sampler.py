@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from gpytorch import settings
-from gpytorch.models import IndependentModelList
+from gpytorch.models import ExactGP, IndependentModelList
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 from torch.nn import Module, ModuleList
@@ -27,15 +27,18 @@ from safefit._gp.sampling.job import REMEDY, Job
 from safefit._gp.sampling.joint import Joint
 from safefit._gp.sampling.pathwise import Pathwise
 from safefit._gp.sampling.roots import Jitter
+from safefit._gp.upstream.caches import is_variational_fantasy
+from safefit._gp.upstream.posteriors import strategy_set_aside
 from safefit._gp.upstream.private import is_ensemble
+from safefit._gp.upstream.settings import GPYTORCH_CHOLESKY_SIZE
 from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
 from safefit._torch.accelerator import pool_of, preserved_random_state
 from safefit._torch.precision import full_precision
 from safefit._torch.probing import Probe
 from safefit._torch.solves import chunked_solves
 
-# Up to this many rows, drawing whole is faster than planning tiles.
-_WHOLE_ROWS = 1000
+# Up to this many points, drawing whole is faster than tiles: with trials first, and with none.
+_WHOLE_ROWS, _TINY_ROWS = 600, 1500
 # A generous count of the arrays of a joint covariance's size that a model makes. Some kernels make a few per column.
 _COPIES, _COPIES_PER_COLUMN = 24, 4
 _NOTICEABLE_JITTER = 2e-3
@@ -53,19 +56,25 @@ def sampling(
         run = stack.enter_context(Run(pool_of(device), limit, is_fit=False))
         for setting in (torch.no_grad(), settings.use_keops(False), evaluating(*models)):
             stack.enter_context(setting)
-        loan = stack.enter_context(lent_factors(models[0] if len(models) == 1 else ModuleList(models), run))
         stack.enter_context(chunked_solves(device.type != "cpu"))
         stack.enter_context(full_precision())
-        yield (sampler := Sampler(run, loan, device, generator))
+
+        def lend(budget: int) -> Loan:
+            return stack.enter_context(lent_factors(models[0] if len(models) == 1 else ModuleList(models), run, budget))
+
+        yield (sampler := Sampler(run, lend, device, generator))
         sampler.tell()
 
 
 class Sampler:
-    """Draws from posteriors whose exact GPs have their factors on `loan`."""
+    """Draws from posteriors whose exact GPs get their factors from `lend`, when one first needs them."""
 
-    def __init__(self, run: Run, loan: Loan, device: torch.device, generator: torch.Generator | None) -> None:
-        self._run, self._loan, self._device, self._generator = run, loan, device, generator
-        self._budget, self._held, self._jitter = run.budget or 0, loan.held_bytes, Jitter()
+    def __init__(
+        self, run: Run, lend: Callable[[int], Loan], device: torch.device, generator: torch.Generator | None
+    ) -> None:
+        self._run, self._lend, self._device, self._generator = run, lend, device, generator
+        self._budget, self._held, self._jitter = run.budget or 0, 0, Jitter()
+        self._loan: Loan | None = None
         self._worst: tuple[float, str] | None = None
 
     def take(self, size: int, remedy: str) -> None:
@@ -76,7 +85,8 @@ class Sampler:
 
     def draw(self, joint: Joint, samples: int) -> Tensor:
         """Return what `rsample` would, on the CPU."""
-        generator, state = self._generator, self._generator and self._generator.get_state()
+        generator = self._generator
+        state = torch.empty(0) if generator is None else generator.get_state()
 
         def attempt() -> Tensor:
             if generator is None:
@@ -101,10 +111,16 @@ class Sampler:
             self._run.fall_back(self._worst[1])
         if self._jitter.level > _NOTICEABLE_JITTER:
             warn(
-                f"Rounding left the posterior covariance indefinite, so {self._jitter.level:.0%} of its variance was "
-                "added to the diagonal. A model in float64 needs less.",
+                f"The posterior covariance is not positive definite, so {self._jitter.level:.0%} of its variance was "
+                "added to the diagonal. If the model is in float32, use float64.",
                 NumericalWarning,
             )
+
+    def _borrow(self) -> Loan:
+        if self._loan is None:
+            self._loan = self._lend(self._budget - self._held)
+            self._held += self._loan.held_bytes
+        return self._loan
 
     def _from_list(self, joint: Joint, samples: int) -> Tensor:
         """The members of a list are independent, so each has the budget to itself."""
@@ -115,19 +131,27 @@ class Sampler:
             is_list = isinstance(model, IndependentModelList | PlainList) and not hasattr(model, "posterior")
         if not is_list:
             return self._from_batch(joint, samples)
-        likelihoods = getattr(model, "likelihoods", None) or [getattr(each, "likelihood", None) for each in model.models]
+        likelihoods = getattr(model, "likelihoods", None) or [
+            getattr(each, "likelihood", None) for each in model.models
+        ]
         parts = []
         for member, likelihood in zip(model.models, likelihoods, strict=True):
             part = self._from_list(dataclasses.replace(joint, model=member, likelihood=likelihood), samples)
             part = part if hasattr(member, "posterior") else part.unsqueeze(-1)
-            parts.append(part.unsqueeze(-3) if any(map(is_ensemble, model.models)) and not is_ensemble(member) else part)
+            parts.append(
+                part.unsqueeze(-3) if any(map(is_ensemble, model.models)) and not is_ensemble(member) else part
+            )
         # Batches broadcast from the right, behind the axis of the samples.
         shape = torch.broadcast_shapes(*(part.shape[1:-1] for part in parts))
         return torch.cat([part.movedim(0, -2).expand(*shape, -1, -1).movedim(-2, 0) for part in parts], -1)
 
     def _from_batch(self, joint: Joint, samples: int) -> Tensor:
         """Split a batch of X that the model has no batch of its own to broadcast with."""
-        if self._is_small(joint):
+        if self._is_tiny(joint):
+            with strategy_set_aside(joint.model):
+                return self._whole(joint, samples)
+        self._borrow()
+        if self._fits_whole(joint):
             return self._whole(joint, samples)
         if not (shape := joint.batch_shape):
             return self._from_one(joint, samples)
@@ -146,7 +170,9 @@ class Sampler:
                 size = probe.most(lambda count: self._trial(members(slice(count))), shape.numel()).size
         result = None
         for span in spans(0, shape.numel(), size or 1):
-            part = self._whole(members(span), samples) if size else self._from_one(members(span.start), samples)[:, None]
+            part = (
+                self._whole(members(span), samples) if size else self._from_one(members(span.start), samples)[:, None]
+            )
             result = part.new_empty(samples, shape.numel(), *part.shape[2:]) if result is None else result
             result[:, span] = part
         assert result is not None
@@ -160,7 +186,7 @@ class Sampler:
                 probe.require(lambda count: self._trial(joint, count, samples), joint.count)
         if layout is None:
             return self._whole(joint, samples)
-        job = Job(joint, layout, self._loan, self._run, self._budget, self._held, self._jitter)
+        job = Job(joint, layout, self._borrow(), self._run, self._budget, self._held, self._jitter)
         if (exact := Exact.planned(job)) is not None:
             exact.colour(draws := Draws(layout, joint.count, samples, job.like, self._generator))
             return job.finish(draws, exact.is_latent)
@@ -179,7 +205,7 @@ class Sampler:
         route.colour(draws)
         message = (
             f"Exact draws at {job.joint.count:,} points need over {format_bytes(Exact.least_bytes(job))}, so these "
-            f"come from {route.name}. Their means are exact. Against the exact posterior at a sample of the points, "
+            f"come from {route.name}. Their means are exact. Measured against the exact posterior, "
             f"their covariances are off by {route.error.typical:.2g} (root mean square) and at most "
             f"{route.error.largest:.2g}, in units of the standard deviations. Allow more memory for the exact result."
         )
@@ -209,16 +235,19 @@ class Sampler:
         with preserved_random_state(self._device):
             yield Probe(self._run.pool, self._budget, self._held, REMEDY)
 
-    def _is_small(self, joint: Joint) -> bool:
-        """Tell whether drawing whole is the fastest way, and fits. For a GP with one output, that costs no trial."""
+    def _is_tiny(self, joint: Joint) -> bool:
+        """Tell a job for which GPyTorch is exact and far inside the budget, and any planning would double the time."""
         model, X = joint.model, joint.points[0]
+        targets = model.train_targets if isinstance(model, ExactGP) and not is_variational_fantasy(model) else None
+        if targets is None or targets.dim() > 1 or getattr(model, "num_outputs", 1) > 1 or joint.count > _TINY_ROWS:
+            return False
+        *batch, rows, columns = (model.transform_inputs(X) if hasattr(model, "transform_inputs") else X).shape
+        numbers = math.prod(batch) * (rows + len(targets)) ** 2 * (_COPIES + _COPIES_PER_COLUMN * columns)
+        is_direct = len(targets) <= min(GPYTORCH_CHOLESKY_SIZE, settings.max_cholesky_size.value())
+        return is_direct and self._held + numbers * X.element_size() <= self._budget
+
+    def _fits_whole(self, joint: Joint) -> bool:
         if joint.count > _WHOLE_ROWS:
             return False
-        targets = getattr(model, "train_targets", None)
-        if isinstance(targets, Tensor) and targets.dim() == 1 and getattr(model, "num_outputs", 1) == 1:
-            *batch, rows, columns = (model.transform_inputs(X) if hasattr(model, "transform_inputs") else X).shape
-            numbers = math.prod(batch) * (rows + len(targets)) ** 2 * (_COPIES + _COPIES_PER_COLUMN * columns)
-            if rows <= _WHOLE_ROWS and self._held + numbers * X.element_size() <= self._budget:
-                return True
         with self._trials() as probe:
             return probe.need(lambda count: self._trial(joint, count), joint.count) <= self._budget

@@ -1,10 +1,12 @@
 """Taking one of BoTorch's posteriors apart into a Gaussian and the transforms of its samples."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.models import ExactGP
 from torch import Tensor
 
 
@@ -17,6 +19,16 @@ def gaussian_in(posterior: Any) -> tuple[MultivariateNormal | None, list[Callabl
     # The subclasses that sample in a way of their own hold a `distribution` with the marginals only.
     plain = _loaded("gpytorch", "GPyTorchPosterior"), _loaded("fully_bayesian", "GaussianMixturePosterior")
     return posterior.distribution if type(posterior) in plain else None, transforms
+
+
+@contextlib.contextmanager
+def strategy_set_aside(model: ExactGP) -> Iterator[None]:
+    """Make GPyTorch factorise anew, and keep nothing. What it has cached may be from before a change of parameters."""
+    own, model.prediction_strategy = model.prediction_strategy, None
+    try:
+        yield
+    finally:
+        model.prediction_strategy = own
 
 
 def _loaded(module: str, name: str) -> type | None:
