@@ -5,7 +5,7 @@ data leaves of the prior lies in the tail of the spectrum, which plain sampling 
 lengths are fixed quantiles that crowd into the tail, each weighted by its stratum. Only their directions are random.
 """
 
-import math
+import functools
 from typing import cast
 
 import numpy as np
@@ -106,19 +106,20 @@ class _Waves:
     """Features whose products add up to nearly the kernel."""
 
     def __init__(self, latent: StationaryLatent, count: int, draws: Draws) -> None:
-        columns = latent.train.size(-1)
-        even = np.linspace(1, 0, count // 2 + 1)[:-1]
-        edges = np.sort([*even, *np.geomspace(_LAST_QUANTILE, 1, count - len(even) + 1)[:-1], 0])
-        if latent.smoothness == RBF:
-            squares = stats.gamma(columns / 2, scale=4)
-        else:
-            squares = stats.betaprime(columns / 2, latent.smoothness)
-        lengths = np.sqrt(squares.isf((edges[1:] + edges[:-1]) / 2))
-        directions = draws.normal(count, columns)
-        directions.div_(directions.norm(dim=-1, keepdim=True))
-        self._frequencies = directions.mul_(torch.from_numpy(lengths).to(directions)[:, None])
-        self._amplitudes = torch.from_numpy(np.sqrt(np.diff(edges))).to(directions) * math.sqrt(latent.variance)
+        directions = draws.normal(count, latent.train.size(-1))
+        lengths, shares = (torch.tensor(each).to(directions) for each in _strata(latent.smoothness, *directions.shape))
+        self._frequencies = directions.mul_(lengths[:, None] / directions.norm(dim=-1, keepdim=True))
+        self._amplitudes = (shares * latent.variance).sqrt()
 
     def at(self, features: Tensor, block: slice) -> Tensor:
         phases, amplitudes = features @ self._frequencies[block].mT, self._amplitudes[block]
         return torch.cat([phases.cos().mul_(amplitudes), phases.sin_().mul_(amplitudes)], -1)
+
+
+@functools.lru_cache(maxsize=4)
+def _strata(smoothness: float, count: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut the spectrum by the length of the frequency, and give each stratum's median and its share of the variance."""
+    even = np.linspace(1, 0, count // 2 + 1)[:-1]
+    edges = np.sort([*even, *np.geomspace(_LAST_QUANTILE, 1, count - len(even) + 1)[:-1], 0])
+    squares = stats.gamma(columns / 2, scale=4) if smoothness == RBF else stats.betaprime(columns / 2, smoothness)
+    return np.sqrt(squares.isf((edges[1:] + edges[:-1]) / 2)), np.diff(edges)

@@ -31,5 +31,5 @@ def strategy_set_aside(model: ExactGP) -> Iterator[None]:
         model.prediction_strategy = own
 
 
-def _loaded(module: str, name: str) -> type | None:
+def _loaded(module: str, name: str) -> Any:
     return getattr(sys.modules.get(f"botorch.posteriors.{module}"), name, None)
