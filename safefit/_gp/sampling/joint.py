@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -172,7 +173,7 @@ class Joint:
         if self.transform is not None:
             return self.model.posterior(X, posterior_transform=self.transform, **keywords)
         models: Any = sys.modules.get("botorch.models")
-        if models and type(self.model).posterior is models.KroneckerMultiTaskGP.posterior:
+        if models and inspect.unwrap(type(self.model).posterior) is models.KroneckerMultiTaskGP.posterior:
             # Its own gives the marginals only, and that of its base class the whole covariance.
             return models.gpytorch.GPyTorchModel.posterior(self.model, X, **keywords)
         return self.model.posterior(X, **keywords)

@@ -81,7 +81,15 @@ MODELS = zoo.EVERY | {
     "all tasks": lambda X, Y: zoo.EVERY["multi-task"](torch.cat([X[:, :1], X], -1), Y),
     "two variational outputs": lambda X, Y: zoo.botorch_variational(X, Y.repeat(1, 2)),
 }
-NOISY = ["single task", "fixed noise", "two outputs", "kronecker", "log outcome", "plain multi-task", "plain variational"]
+NOISY = [
+    "single task",
+    "fixed noise",
+    "two outputs",
+    "kronecker",
+    "log outcome",
+    "plain multi-task",
+    "plain variational",
+]
 
 
 @pytest.mark.parametrize(("name", "noise"), [*((name, False) for name in MODELS), *((name, True) for name in NOISY)])
@@ -138,7 +146,7 @@ def test_batches_of_points_are_independent_and_keep_their_shape(name, monkeypatc
 
 def test_many_small_batches_go_in_chunks(simulated):
     model, X = zoo.build("single task", "simulated")[0], points(600, 4).to("simulated")
-    start = simulated.peak = simulated.allocated
+    start = simulated.peak = simulated.live
     draws = safefit.sample(model, X, 2, memory_limit="1M")
     assert simulated.peak - start <= 2**20
     posterior = upstream(model, None, X)
@@ -214,7 +222,7 @@ def test_linear_routes_are_as_close_as_their_one_warning_says(route, kernel, noi
 )
 def test_it_stays_inside_the_limit_on_a_device(name, count, is_exact, simulated):
     model, X, limit = zoo.build(name, "simulated")[0], points(count).to("simulated"), 5 * 2**20
-    start = simulated.peak = simulated.allocated
+    start = simulated.peak = simulated.live
     with warnings.catch_warnings(record=True, action="always") as caught:
         draws = safefit.sample(model, X, 2, generator=seeded(), memory_limit=limit)
     assert simulated.peak - start <= limit

@@ -22,7 +22,10 @@ def one(column=0, shift=0.0):
 CASES = {
     "default": ("MaxPosteriorSampling", lambda: {"model": one()}),
     "without replacement": ("MaxPosteriorSampling", lambda: {"model": one(), "replacement": False}),
-    "objective": ("MaxPosteriorSampling", lambda: {"model": SingleTaskGP(X, Y), "objective": LinearMCObjective(WEIGHTS)}),
+    "objective": (
+        "MaxPosteriorSampling",
+        lambda: {"model": SingleTaskGP(X, Y), "objective": LinearMCObjective(WEIGHTS)},
+    ),
     "transform": (
         "MaxPosteriorSampling",
         lambda: {"model": ModelListGP(one(), one(1)), "posterior_transform": ScalarizedPosteriorTransform(WEIGHTS)},
@@ -69,6 +72,7 @@ def test_the_limit_holds_is_checked_at_once_and_is_pickled():
         safefit.MaxPosteriorSampling(one(), memory_limit="lots")
     stored = pickle.dumps(safefit.ConstrainedMaxPosteriorSampling(one(), one(1), memory_limit="10K"))
     assert b"safefit._" not in stored
-    assert isinstance(strategy := pickle.loads(stored), safefit.MaxPosteriorSampling)
+    strategy = pickle.loads(stored)
+    assert isinstance(strategy, safefit.MaxPosteriorSampling)
     with pytest.raises(safefit.MemoryBudgetError):
         strategy(CANDIDATES)
