@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils.weak import WeakIdKeyDictionary
 
 from safefit._core.memory.host import POOLED_BELOW
 from safefit._torch.dispatch import Interceptor
@@ -70,6 +71,7 @@ class Tracker(Interceptor):
         self.peak, self.total, self.ceiling = 0, 0, ceiling
         self._ledger, self._slack = _Ledger(), slack
         self._entries: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
+        self._sparse_entries = WeakIdKeyDictionary()  # They have no storage.
 
     @property
     def live(self) -> int:
@@ -102,7 +104,7 @@ class Tracker(Interceptor):
         if made.layout == torch.strided:
             self._entries[made.untyped_storage()] = _Entry(self._ledger, size)
         elif made.layout == torch.sparse_coo:
-            self._entries[made._values().untyped_storage()] = _Entry(self._ledger, size)
+            self._sparse_entries[made] = _Entry(self._ledger, size)
 
     def _note_view(self, made: Tensor, viewed: object) -> None:
         """A view of a subclass may have a storage of its own, so storages share an entry."""

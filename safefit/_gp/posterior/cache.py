@@ -2,7 +2,7 @@
 
 import collections
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,12 @@ class Keepsake:
 
     Attributes:
         factors: Those of the module itself, if it is an exact GP.
+        notes: What trials have shown of it.
     """
 
     def __init__(self) -> None:
         self.factors: Factors | None = None
+        self.notes: dict[Hashable, Any] = {}
         self._fingerprint = b""
 
     @staticmethod

@@ -1,7 +1,8 @@
 """Working through test points in chunks whose size is measured on the way."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,24 @@ _AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 12 * MIB, GIB
 _FEWEST_EFFICIENT_ROWS = 256
 
 
+class _Layout(NamedTuple):
+    """What small trials show of a model's moments.
+
+    Attributes:
+        is_flat: Whether X's batches count as rows, as the model has none of its own for them to broadcast with.
+        axis: The one that runs along the points.
+        stretch: Its entries for each point. Some input transforms turn a point into several.
+        bytes: The trials' peak, beside the factors.
+    """
+
+    is_flat: bool
+    shape: torch.Size
+    dtypes: list[torch.dtype]
+    axis: int
+    stretch: int
+    bytes: int
+
+
 class ChunkedPrediction:
     """Gathers the moments of all the points on the host.
 
@@ -33,25 +52,34 @@ class ChunkedPrediction:
             Otherwise it runs trials, and reserves room for their solves.
     """
 
+    _layout: _Layout
+
     def __init__(
         self, work: Work, inputs: Inputs, loan: Loan, run: Run, device: torch.device, small_chunks_are_cheap: bool
     ) -> None:
         assert run.budget is not None
         self._work, self._inputs, self._loan, self._run, self._device = work, inputs, loan, run, device
-        self._small_chunks_are_cheap, self._done = small_chunks_are_cheap, 0
+        self._small_chunks_are_cheap, self._done, self._least = small_chunks_are_cheap, 0, 0
         self._probe = Probe(run.pool, run.budget, loan.held_bytes, "Raise memory_limit or free some memory.")
         self._results: list[Tensor] = []
-        self._axis, self._stretch, self._least = 0, 1, 0
 
-    def moments(self, is_ensemble: bool) -> list[Tensor]:
-        inputs, run, rows_before = self._inputs, self._run, self._inputs.rows
+    def moments(self, question: Hashable, is_ensemble: bool) -> list[Tensor]:
+        """Compute them. If the last call on this model had the same `question`, its trials are not repeated."""
+        inputs, run, rows_before, notes = self._inputs, self._run, self._inputs.rows, self._loan.notes
 
         def give_up() -> None:
             raise run.ran_out("Free some memory.")
 
         with chunked_solves(self._device.type != "cpu"):
-            with preserved_random_state(self._device):
-                with_backoff(lambda: self._lay_out(is_ensemble), give_up, run.pool)
+            if (key := (question, inputs.point_shapes)) not in notes:
+                notes.clear()
+                with preserved_random_state(self._device):
+                    notes[key] = with_backoff(lambda: self._laid_out(is_ensemble), give_up, run.pool)
+            self._layout = is_flat, shape, dtypes, axis, stretch, _ = notes[key]
+            if is_flat:
+                inputs.flatten()
+            shape = (*shape[:axis], stretch * inputs.rows, *shape[axis + 1 :])
+            self._results = [torch.empty(shape, dtype=dtype, device="cpu") for dtype in dtypes]
             chunks = Chunks(run, *with_backoff(self._chunk_size, give_up, run.pool))
         guard, first = SolveGuard(self._device), self._done
 
@@ -63,24 +91,20 @@ class ChunkedPrediction:
             self._store(parts)
         if not inputs.is_flat:
             return self._results
-        axis, batch = self._axis, list(range(len(inputs.batch_shape)))
-        shape = (*inputs.batch_shape, self._stretch * rows_before)
+        batch, shape = list(range(len(inputs.batch_shape))), (*inputs.batch_shape, stretch * rows_before)
         return [each.unflatten(axis, shape).movedim([axis + index for index in batch], batch) for each in self._results]
 
-    def _lay_out(self, is_ensemble: bool) -> None:
-        """Find from small trials which axis of the moments runs along the points."""
+    def _laid_out(self, is_ensemble: bool) -> _Layout:
         inputs = self._inputs
         if inputs.batch_shape and (is_ensemble or len(self._shapes(2, False)[0]) != len(self._shapes(3, False)[0])):
-            inputs.flatten()  # The model has no batch of its own for X's to broadcast with.
+            inputs.flatten()
         moments = self._shapes(3)
-        shape = moments[0].shape
+        shape, dtypes = moments[0].shape, [moment.dtype for moment in moments]
         axes = [axis for axis, size in enumerate(shape) if size % 3 == 0]
         if len(axes) > 1:
             axes = [axis for axis, size in enumerate(self._shapes(2)[0].shape) if size != shape[axis]]
-        self._axis = axis = axes[0]
-        self._stretch = shape[axis] // 3  # Some input transforms turn each point into several.
-        whole = (*shape[:axis], self._stretch * inputs.rows, *shape[axis + 1 :])
-        self._results = [torch.empty(whole, dtype=moment.dtype, device="cpu") for moment in moments]
+        beside = self._least - self._loan.held_bytes
+        return _Layout(inputs.is_flat, shape, dtypes, axes[0], shape[axes[0]] // 3, beside)
 
     def _shapes(self, count: int, batched: bool = True) -> list[Tensor]:
         made: list[Tensor] = []
@@ -90,11 +114,11 @@ class ChunkedPrediction:
 
     def _chunk_size(self) -> Sized:
         """Grow to an efficient number of rows within the whole budget, and beyond that only while it is faster."""
-        rows, probe = self._inputs.rows, self._probe
+        rows, probe, least = self._inputs.rows, self._probe, self._layout.bytes + self._loan.held_bytes
         efficient = min(rows, _FEWEST_EFFICIENT_ROWS) or 1
-        times = probe.times_that_fit(self._least + 2 * self._solve_bytes(3))
-        if rows <= min(efficient, 2 * math.sqrt(times)):  # Even if all that the trial took grew with the square.
-            return Sized(efficient, self._least)
+        times = probe.times_that_fit(least + 2 * self._solve_bytes(3))
+        if rows <= min(efficient, 2 * math.sqrt(max(0, times - 1))):  # Even if all that the trial took grew with the square.
+            return Sized(efficient, least)
         try:
             found = probe.most(self._try, efficient, int(max(1, min(efficient, times))))
         except MemoryBudgetError:  # It grows much faster than the number of points.
@@ -102,7 +126,7 @@ class ChunkedPrediction:
         if found.size < efficient or rows - self._done <= 2 * efficient:
             return found
         ample = _AMPLE_ON_HOST if self._run.pool is HOST else _AMPLE_ON_ACCELERATOR
-        repeated = self._least - self._loan.held_bytes + sum(each.repeated_bytes for each in self._loan.factors)
+        repeated = self._layout.bytes + sum(each.repeated_bytes for each in self._loan.factors)
         return probe.most(self._try, rows - self._done, efficient, ample=max(ample, 2 * repeated))
 
     def _try(self, count: int) -> None:
@@ -121,6 +145,7 @@ class ChunkedPrediction:
         return count * sum(factors.row_bytes for factors in self._loan.factors)
 
     def _store(self, parts: list[Tensor]) -> None:
+        axis, stretch = self._layout.axis, self._layout.stretch
         for result, part in zip(self._results, parts, strict=True):
-            result.narrow(self._axis, self._stretch * self._done, part.size(self._axis)).copy_(part.cpu())
-        self._done += parts[0].size(self._axis) // self._stretch
+            result.narrow(axis, stretch * self._done, part.size(axis)).copy_(part.cpu())
+        self._done += parts[0].size(axis) // stretch

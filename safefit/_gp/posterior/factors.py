@@ -18,7 +18,7 @@ _SOLVE_COPIES = 3
 class Moments(enum.Enum):
     """How much of the posterior is computed."""
 
-    MEAN = enum.auto()  # The covariance has the right shape only, and costs nothing.
+    MEAN = enum.auto()  # The covariance is the identity, which costs nothing. Sampling reads a scale off it.
     MARGINAL = enum.auto()  # The covariance has the right diagonal.
     JOINT = enum.auto()  # All of it, with first derivatives with respect to the test points.
 

@@ -34,6 +34,10 @@ class Inputs:
         shape = self._tables[0].shape
         self.batch_shape: list[int]
         *self.batch_shape, self.rows, columns = (shape[0], shape[-1]) if self._rows_first else shape
+        self._rows = self.rows
+        self.point_shapes = tuple(
+            tuple(table.shape[1:] if self._rows_first else (*table.shape[:-2], table.shape[-1])) for table in self._tables
+        )
         if (expected := widths_of(model)) and columns not in expected:
             raise ValueError(
                 f"X has {columns} column(s), but the model takes {' or '.join(map(str, expected))}. Pass one row for "
@@ -41,7 +45,7 @@ class Inputs:
             )
 
     def flatten(self) -> None:
-        self.rows, self.is_flat = self.rows * math.prod(self.batch_shape), True
+        self.rows, self.is_flat = self._rows * math.prod(self.batch_shape), True
 
     def chunk(self, start: int, stop: int) -> list[Tensor]:
         tensors = [self._converted(self._rows_of(table, start, stop)) for table in self._tables]

@@ -1,7 +1,8 @@
 """Lending the kept factors to the exact GPs in a model, so that its own `posterior` runs on them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from gpytorch.models import ExactGP
@@ -26,10 +27,12 @@ class Loan:
 
     Attributes:
         held_bytes: What they take of this call's budget. Those that an earlier call made take nothing.
+        notes: The borrower's own, which last for as long as the model stays the same.
     """
 
     def __init__(self, factors: list[Factors], run: Run) -> None:
         self.factors, self._run = factors, run
+        self.notes: dict[Hashable, Any] = {}
         self.held_bytes = sum(each.held_bytes for each in factors)
         self.held_bytes += max((each.repeated_bytes for each in factors), default=0)
 
@@ -66,11 +69,12 @@ def lent_factors(model: Module, run: Run, budget: int | None = None) -> Iterator
     members = exact_members(model)
     with evaluating(*members):
         keepsakes = {module: Keepsake.taken_from(module, run) for module in dict.fromkeys([*members, model])}
-        for module in (module for module, keepsake in keepsakes.items() if keepsake is None):
-            drop_caches(module)  # GPyTorch's own may be from before a change.
+        if stale := [module for module, keepsake in keepsakes.items() if keepsake is None]:
+            drop_caches(stale)  # GPyTorch's own may be from before a change.
         kept = {module: keepsake or Keepsake() for module, keepsake in keepsakes.items()}
         try:
             loan = _prepared(members, [kept[member] for member in members], run, budget or run.budget)
+            loan.notes = kept[model].notes
             with loan.lent_to(model), _refusing_for_no_less(loan):
                 yield loan
         finally:

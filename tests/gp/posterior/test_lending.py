@@ -1,6 +1,7 @@
 import copy
 import warnings
 
+import gpytorch
 import pytest
 import torch
 from botorch.models import ModelListGP, SingleTaskGP
@@ -89,3 +90,32 @@ def test_factors_that_do_not_fit_together_take_turns(as_list, simulated):
         result = safefit.predict(model, points(3), memory_limit=limit)
     assert scope.report.peak_bytes <= limit
     assert_predicts(result, upstream(model, points(3).to("simulated")))
+
+
+def test_a_repeated_small_prediction_calls_the_model_once():
+    model, calls = zoo.build("plain variational")[0].eval(), []
+    expected = safefit.predict(model, points(5))
+    model.mean_module.register_forward_hook(lambda *_: calls.append(1))
+    assert_predicts(safefit.predict(model, points(5)), (expected.mean, expected.variance))
+    assert len(calls) == 1
+    assert safefit.predict(model, points(2, 5)).mean.shape == (2, 5)
+
+
+class Spread(gpytorch.kernels.RBFKernel):
+    """Takes 200 times the memory of its matrix."""
+
+    def forward(self, x1, x2, **params):
+        return super().forward(x1, x2, **params).unsqueeze(-1).repeat_interleave(200, -1).mean(-1)
+
+
+def test_a_prediction_that_is_stopped_leaves_the_kernel_whole_and_its_refusal_suffices(simulated):
+    X, Y = (tensor.to("simulated") for tensor in zoo.data(40))
+    model = zoo.plain_variational(X, Y, 40)[0]
+    model.covar_module = Spread(active_dims=[0]).to(X)
+    start = simulated.live
+    with pytest.raises(safefit.MemoryBudgetError) as refusal:
+        safefit.predict(model, points(20), memory_limit="1MiB")
+    assert simulated.peak - start <= 2**20
+    assert model.covar_module.active_dims.tolist() == [0]
+    result = safefit.predict(model, points(20), memory_limit=refusal.value.needed)
+    assert_predicts(result, upstream(model, points(20).to("simulated")))
