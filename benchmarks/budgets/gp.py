@@ -16,15 +16,17 @@ from botorch.sampling.get_sampler import get_sampler
 from torch import Tensor
 
 import safefit
-from benchmarks.budgets import kernels
+from benchmarks.budgets import exact_models, kernels, variational_models
 from benchmarks.budgets.job import Job, draw_limit, log_uniform
-from benchmarks.budgets.models import BOTORCH, KINDS, Built, Shape
+from benchmarks.budgets.shapes import Built, Shape
 from benchmarks.harness import MIB
 
-# Relative to the largest entry of the answer: for the same computation, for an iterative one, and for sampled ones.
-_ROUNDING, _ITERATIVE, _SAMPLED = 1e-5, 0.1, 0.25
+BOTORCH = exact_models.BOTORCH | variational_models.BOTORCH
+KINDS = BOTORCH | exact_models.PLAIN | variational_models.PLAIN
+# Relative to the largest entry of the answer: for the same computation, an iterative one, and a sampled one.
+_ROUNDING, _ITERATIVE, _SAMPLED = {torch.float64: 1e-5, torch.float32: 0.02}, 0.1, 0.25
 # What these models compute depends on random draws, or on a solve that upstream stops early.
-_SAMPLING = ("deep", "higher order", "latent kronecker")
+_SAMPLING = ("deep", "softmax", "higher order", "latent kronecker")
 _UPSTREAM_ROWS = 1000  # It predicts so many at a time, as anybody would who has read of its memory.
 
 
@@ -44,7 +46,7 @@ class _GP(Job):
         return built
 
     def mismatch(self, ours: Any, theirs: Any, is_approximate: bool) -> str:
-        allowed = _SAMPLED if self.kind in _SAMPLING else _ITERATIVE if is_approximate else _ROUNDING
+        allowed = _SAMPLED if self.kind in _SAMPLING else _ITERATIVE if is_approximate else _ROUNDING[self.shape.dtype]
         for name, expected in theirs.items():
             if ours[name].shape != expected.shape:
                 return f"the {name} has the shape {ours[name].shape}, not {expected.shape}"
@@ -62,7 +64,7 @@ class _GP(Job):
 
 
 def _latent(built: Built) -> Any:
-    return built.mll.model
+    return built.network or built.mll.model
 
 
 def _loss(built: Built) -> Tensor:
@@ -72,16 +74,28 @@ def _loss(built: Built) -> Tensor:
     if hasattr(model, "posterior"):
         closure = botorch.optim.closures.get_loss_closure(built.mll)
         return closure().sum()
-    return -built.mll(model(*model.train_inputs), model.train_targets)
+    return -built.mll(model(*model.train_inputs), model.train_targets).sum()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Step(_GP):
-    """One step of gradient descent. How far the parameters move gives the gradient."""
+    """One training step, with a step size of zero: its loss and its gradient."""
 
     def prepare(self, ours: bool) -> Any:
         built = super().prepare(ours)
-        return built, torch.optim.SGD(built.mll.train().parameters(), lr=1e-5), self._position(built)
+        parameters, sums = list(torch.nn.ModuleList([built.mll, _latent(built)]).train().parameters()), []
+
+        def keep_gradient(*_: object) -> None:
+            sums.extend(
+                part.sum().item()
+                for each in parameters
+                if each.grad is not None
+                for part in each.grad.flatten().chunk(50)
+            )
+
+        optimizer = torch.optim.SGD(parameters, lr=0)
+        optimizer.register_step_pre_hook(keep_gradient)
+        return built, optimizer, sums
 
     def upstream(self, prepared: Any) -> float:
         built, optimizer, _ = prepared
@@ -91,15 +105,14 @@ class Step(_GP):
 
     def safefit(self, prepared: Any) -> float:
         built, optimizer, _ = prepared
-        (step,) = safefit.train_steps(built.mll, optimizer, 1, built.batch and [built.batch], self.limit)
+        (step,) = safefit.train_steps(
+            built.mll, optimizer, 1, built.batch and [built.batch], self.limit, model=built.network
+        )
         return step.loss
 
     def answer(self, prepared: Any, result: float) -> Any:
-        gradient = 1e5 * (prepared[2] - self._position(prepared[0]))
-        return {"loss": np.array(result)} | ({} if self.kind == "deep" else {"gradient": gradient.numpy()})
-
-    def _position(self, built: Built) -> Tensor:
-        return torch.cat([parameter.detach().flatten() for parameter in built.mll.parameters()])
+        is_sampled = self.kind in ("deep", "softmax")
+        return {"loss": np.array(result)} | ({} if is_sampled else {"gradient": np.array(prepared[2])})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -137,7 +150,7 @@ class Predict(_GP):
             output = call(*part)
             means.append(output.mean)
             variances.append(output.variance)
-        axis = int(self.kind in ("deep", "ensemble saas"))
+        axis = int(self.kind in ("deep", "sigma points", "ensemble saas", "dirichlet"))
         return [torch.cat(means, axis), torch.cat(variances, axis)]
 
     def safefit(self, prepared: Any) -> list[Tensor]:
@@ -205,7 +218,7 @@ class Acquire(_GP):
         bounds = torch.tensor([[0.0], [1.0]]).expand(-1, self.shape.columns).to(X)
         options: dict[str, Any] = {"maxiter": 3, "seed": 0}
         options |= {"raw_inner_samples": 32, "num_inner_restarts": 2} if self.function == "qKG" else {}
-        fixed = {self.shape.columns - 1: 0.0} if self.kind in ("mixed", "multi-task") else None
+        fixed = {self.shape.columns - 1: 0.0} if self.kind in ("mixed", "multi-task", "contextual tasks") else None
         torch.manual_seed(0)
         search = {
             "q": self.q,
@@ -237,7 +250,7 @@ class Acquire(_GP):
 def _draw_shape(rng: random.Random, name: str, scale: float) -> Shape:
     """Draw a long, a wide or a many-output shape, with at most `scale` of the rows that the kind allows."""
     kind = KINDS[name]
-    kernel = rng.choice(list(kernels.EVERY)) if kind.kernels else "its own"
+    kernel = rng.choice(list(kernels.EVERY)) if kind.kernels else ""
     widest = min(kind.columns, 5 if kernel in kernels.NARROW else kind.columns)
     columns = log_uniform(rng, 2, widest if rng.random() < 0.35 else min(widest, 12))
     outputs = log_uniform(rng, 2, kind.outputs) if kind.outputs > 1 else 1
@@ -256,6 +269,9 @@ def draw(rng: random.Random) -> Job:
     shape = _draw_shape(rng, name, {Fit: 0.15, Acquire: 0.8}.get(call, 1))
     if call is Fit:
         shape = dataclasses.replace(shape, columns=min(shape.columns, 6), outputs=min(shape.outputs, 3))
+    needs_float64 = name == "pairwise" or shape.kernel == "orthogonal additive"
+    if call in (Step, Predict) and not needs_float64 and rng.random() < 0.2:
+        shape = dataclasses.replace(shape, dtype=torch.float32)
     if call is Predict:
         points = log_uniform(rng, 2, 300 if name in _SAMPLING else 4000 // shape.outputs)
         return Predict(limit=limit, kind=name, shape=shape, points=points)

@@ -117,7 +117,9 @@ class ChunkedPrediction:
         rows, probe, least = self._inputs.rows, self._probe, self._layout.bytes + self._loan.held_bytes
         efficient = min(rows, _FEWEST_EFFICIENT_ROWS) or 1
         times = probe.times_that_fit(least + 2 * self._solve_bytes(3))
-        if rows <= min(efficient, 2 * math.sqrt(max(0, times - 1))):  # Even if all that the trial took grew with the square.
+        if rows <= min(
+            efficient, 2 * math.sqrt(max(0, times - 1))
+        ):  # Even if all that the trial took grew with the square.
             return Sized(efficient, least)
         try:
             found = probe.most(self._try, efficient, int(max(1, min(efficient, times))))

@@ -36,7 +36,8 @@ class Inputs:
         *self.batch_shape, self.rows, columns = (shape[0], shape[-1]) if self._rows_first else shape
         self._rows = self.rows
         self.point_shapes = tuple(
-            tuple(table.shape[1:] if self._rows_first else (*table.shape[:-2], table.shape[-1])) for table in self._tables
+            tuple(table.shape[1:] if self._rows_first else (*table.shape[:-2], table.shape[-1]))
+            for table in self._tables
         )
         if (expected := widths_of(model)) and columns not in expected:
             raise ValueError(

@@ -51,7 +51,9 @@ def predict_gp(
     ):
         moments = _Moments(model, likelihood if noisy else None, noisy, variance, loan)
         chunked = ChunkedPrediction(moments, inputs, loan, run, device, moments.small_chunks_are_cheap)
-        results = chunked.moments((noisy, variance, id(likelihood), settings.num_likelihood_samples.value()), is_ensemble(model))
+        results = chunked.moments(
+            (noisy, variance, id(likelihood), settings.num_likelihood_samples.value()), is_ensemble(model)
+        )
     return Prediction(results[0], results[1] if variance else None)
 
 

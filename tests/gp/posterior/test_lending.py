@@ -95,7 +95,7 @@ def test_factors_that_do_not_fit_together_take_turns(as_list, simulated):
 def test_a_repeated_small_prediction_calls_the_model_once():
     model, calls = zoo.build("plain variational")[0].eval(), []
     expected = safefit.predict(model, points(5))
-    model.mean_module.register_forward_hook(lambda *_: calls.append(1))
+    zoo.sabotage(model, 0, lambda mean: calls.append(1) or mean)
     assert_predicts(safefit.predict(model, points(5)), (expected.mean, expected.variance))
     assert len(calls) == 1
     assert safefit.predict(model, points(2, 5)).mean.shape == (2, 5)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import safefit
-from benchmarks.budgets.models import Deep
+from benchmarks.budgets.variational_models import Deep
 from tests.gp.variational.test_minibatches import problem, two_steps
 from tests.support import zoo
 from tests.support.tools import assert_same_parameters
