@@ -17,7 +17,7 @@ def rows() -> Rows:
 
 
 def step() -> Rows:
-    theirs, ours = fresh(_step, "botorch", 4000), fresh(_step, "safefit", 4000)
+    theirs, ours = fresh(step_cost, "botorch", 4000), fresh(step_cost, "safefit", 4000)
     copies = [f" ({cost.peak / 8 / 4000**2:.2f} n² numbers)" for cost in (theirs, ours)]
     yield "Loss and gradient, n = 4,000, d = 10", f"{theirs}{copies[0]}", compared(ours, theirs) + copies[1]
 
@@ -39,11 +39,11 @@ def _mll(X: torch.Tensor, y: torch.Tensor) -> Any:
     return ExactMarginalLogLikelihood(model.likelihood, model)
 
 
-def _step(library: str, n: int) -> Cost:
-    """The fastest of five after a first, with the highest peak of all six."""
+def step_cost(library: str, n: int, repeats: int = 5) -> Cost:
+    """The fastest of some steps after a first, with the highest peak of all."""
     mll, costs = _mll(*synthetic(n, 10, torch.float64)), []
     one_step(library, _mll(*synthetic(20, 10, torch.float64)))
-    for _ in range(6):
+    for _ in range(1 + repeats):
         with measured() as cost:
             one_step(library, mll, lr=0)
         costs.append(cost)

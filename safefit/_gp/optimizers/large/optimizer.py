@@ -7,7 +7,7 @@ from safefit._core.errors import MemoryBudgetError
 from safefit._gp.exact.objective import ExactObjective
 from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
 from safefit._gp.optimizers.large.replica import Replica
-from safefit._gp.optimizers.large.subsample import samples_of
+from safefit._gp.optimizers.large.subsample import samples_of, shows_a_signal
 from safefit._gp.optimizers.large.surface import LossChanged, SolverSurface
 from safefit._gp.optimizers.newton.search import MOST_COORDINATES, NAME, SETTINGS, Search, is_left_to_safefit
 from safefit._gp.optimizers.newton.space import Space
@@ -70,7 +70,9 @@ class LargeNewton(Optimizer):
                 sample.curvature = whole.curvature
                 descent = _trust_region(sample, point, _SAMPLE_TOLERANCE)
                 self._search.follow(descent, sample.space.write, to_beat=-math.inf)
-                point, whole.curvature = descent.point, sample.curvature
+                # Fitted to what looks like noise, the parameters go anywhere, and more rows may not bring them back.
+                if shows_a_signal(sample, descent.point, descent.loss):
+                    point, whole.curvature = descent.point, sample.curvature
                 if self._search.stopped_by:
                     break
                 del sample, descent

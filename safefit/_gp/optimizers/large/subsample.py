@@ -1,6 +1,7 @@
 """A start for a large fit, from fits on ever larger samples of its rows. Each has a third of the next one's."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import torch
@@ -11,9 +12,11 @@ from safefit._gp.exact.objective import SolvedObjective
 from safefit._gp.optimizers.base import Problem
 from safefit._gp.optimizers.large.replica import Replica
 from safefit._gp.optimizers.large.surface import SolverSurface
+from safefit._gp.optimizers.newton.trust_region import Array
 from safefit._gp.solvers.base import Solver
 from safefit._gp.solvers.select import ranked_solvers
 from safefit._gp.upstream.models import likelihood_arguments
+from safefit._gp.upstream.private import with_priors
 from safefit._gp.upstream.settings import preconditioner_rank
 from safefit._gp.upstream.threads import evaluation_lock
 from safefit._gp.upstream.view import ModelView
@@ -23,6 +26,7 @@ _GROWTH = 3
 # Fewer rows say too little, and take no less time. Each parameter needs a few.
 _FEWEST_ROWS, _FEWEST_POINTS, _ROWS_PER_DIRECTION = 300, 100, 10
 _EXACT_UP_TO = 3000  # Rows of a sample, in a fit that iterates.
+_EVIDENCE = 2.0  # In nats for each parameter, which is four times what chance gives.
 
 
 def samples_of(problem: Problem, whole: SolverSurface) -> Iterator[SolverSurface]:
@@ -43,6 +47,18 @@ def samples_of(problem: Problem, whole: SolverSurface) -> Iterator[SolverSurface
             if (replicas := _replicas(problem, solver)) is None:
                 return
         yield SolverSurface(_SampleObjective(problem, replicas[0], solver), replicas[0].space, replicas[1])
+
+
+@torch.no_grad()
+def shows_a_signal(sample: SolverSurface, point: Array, loss: float) -> bool:
+    """Tell whether a fit explains its targets clearly better than independent noise does."""
+    mll, axis = sample.objective.mll, -sample.objective.solver.model.event_dimensions
+    targets = mll.model.train_targets
+    sample.space.write(point)
+    log_priors = with_priors(mll, targets.new_zeros(targets.shape[:axis]), likelihood_arguments(mll.model))
+    as_noise = targets.size(axis) * (2 * math.pi * math.e * targets.var(axis)).log().sum() / 2
+    gain = float(as_noise - log_priors.sum()) - loss * sample.rows
+    return sample.objective.ranks.broadcast(gain > _EVIDENCE * len(point))
 
 
 @torch.no_grad()

@@ -18,9 +18,9 @@ from safefit._gp.optimizers.newton.priors import Priors
 from safefit._gp.optimizers.newton.space import Space
 from safefit._gp.optimizers.newton.trust_region import Array, Surface
 
-# With more products than this, the curvature costs more than the rest of an evaluation. It is then made anew only
-# after a long way, and updated by BFGS in between.
-_FEW_PRODUCTS, _LONG_WAY = 4, 1.0
+# So many products for the curvature cost as much as the rest of an evaluation. One that takes more is made anew that
+# much less often, or after a long way, and is updated by BFGS in between.
+_PRODUCTS_PER_STEP, _LONG_WAY = 4, 1.0
 # GPyTorch's own number. Importing BoTorch raises it, until the jitter is a thousand times the least noise.
 _FLOAT32_JITTER_TRIES = 3
 
@@ -48,6 +48,7 @@ class SolverSurface(Surface):
         self.products = sum(each.needs_product for each in self.information.directions)
         self.curvature: Array | None = None
         self.is_estimate, self._curved_at = objective.is_estimate, np.full_like(space.start, np.inf)
+        self._credit = 0
         self._ahead: tuple[Array, float] | None = None
 
     def loss(self, point: Array) -> float:
@@ -56,7 +57,8 @@ class SolverSurface(Surface):
             (evaluated, loss), self._ahead = self._ahead, None
             if np.array_equal(evaluated, point):
                 return loss
-        is_due = self.products <= _FEW_PRODUCTS or math.dist(point, self._curved_at) > _LONG_WAY
+        self._credit += _PRODUCTS_PER_STEP
+        is_due = self._credit >= self.products or math.dist(point, self._curved_at) > _LONG_WAY
 
         def work() -> Tensor:
             solver = objective.solver
@@ -93,7 +95,7 @@ class SolverSurface(Surface):
             self.curvature = (matrix + np.diag(self._priors.curvature(self._point))) / self.rows
         elif not is_first:
             return gradient, None
-        self._curved_at = self._point
+        self._curved_at, self._credit = self._point, 0
         return gradient, self.curvature
 
     def _evaluate(self, point: Array, work: Callable[[], Tensor]) -> float:
