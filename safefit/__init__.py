@@ -33,7 +33,7 @@ if _TYPE_CHECKING:
     from safefit._isolation.call import isolated
     from safefit._torch.minimize import torch_minimize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ConstrainedMaxPosteriorSampling",

@@ -1,14 +1,15 @@
 """The public names and signatures, and the direction of imports. A release may add, and never take away."""
 
 import dataclasses
+import importlib
 import inspect
 import pickle
 
-import botorch
 import pytest
 import xgboost
 
 import safefit
+import safefit.xgboost
 from safefit import Plan, Prediction, Report, Step
 
 SAVING = "checkpoint=None, checkpoint_every=None"
@@ -20,9 +21,13 @@ SIGNATURES = {
     "process_group=None, model=None)",
     "torch_minimize": "(closure, parameters, bounds=None, callback=None, optimizer=<class 'torch.optim.adam.Adam'>, "
     "scheduler=None, step_limit=None, timeout_sec=None, stopping_criterion=None)",
-    "predict": "(model, X, observation_noise=False, variance=True, memory_limit=None, *, progress='auto')",
+    "predict": "(model, X, observation_noise=False, variance=True, memory_limit=None, *, progress='auto', "
+    "method=None, out=None)",
+    "sample": "(model, X, n_samples=1, *, observation_noise=False, generator=None, memory_limit=None)",
+    "install": "(memory_limit=None)",
+    "uninstall": "()",
     "plan": "(model, X=None, y=None, memory_limit=None, *, eval_set=None)",
-    "to_cpu": "(model, copy=False)",
+    "to_cpu": "(model, copy=False, *, plain=False)",
     "release": "(*models)",
     "scope": "()",
     "report": "(model)",
@@ -30,6 +35,15 @@ SIGNATURES = {
     "MemoryBudgetError": "(needed, allowed, remedy)",
 }
 ESTIMATORS = ["XGBClassifier", "XGBRFClassifier", "XGBRFRegressor", "XGBRanker", "XGBRegressor"]
+BOTORCHS = {
+    "optimize_acqf": "botorch.optim.optimize",
+    "optimize_acqf_discrete": "botorch.optim.optimize",
+    "optimize_acqf_list": "botorch.optim.optimize",
+    "optimize_acqf_mixed": "botorch.optim.optimize",
+    "optimize_acqf_mixed_alternating": "botorch.optim.optimize_mixed",
+    "MaxPosteriorSampling": "botorch.generation.sampling",
+    "ConstrainedMaxPosteriorSampling": "botorch.generation.sampling",
+}
 FIELDS = {
     Step: "index loss",
     Prediction: "mean variance",
@@ -45,7 +59,7 @@ def parameters(function):
 
 def test_the_public_names():
     assert sorted(safefit.__all__) == sorted(
-        [*SIGNATURES, *ESTIMATORS, *(kind.__name__ for kind in FIELDS), "optimize_acqf", "FallbackWarning"]
+        [*SIGNATURES, *ESTIMATORS, *(kind.__name__ for kind in FIELDS), *BOTORCHS, "FallbackWarning"]
     )
     assert [name for name in dir(safefit) if not name.startswith("_")] == sorted(safefit.__all__)
 
@@ -60,9 +74,10 @@ def test_fields_of_results(kind):
     assert [field.name for field in dataclasses.fields(kind) if field.name[0] != "_"] == FIELDS[kind].split()
 
 
-def test_optimize_acqf_adds_to_upstreams_signature():
-    ours = parameters(safefit.optimize_acqf)
-    assert [each for each in ours if each.name != "memory_limit"] == parameters(botorch.optim.optimize_acqf)
+@pytest.mark.parametrize("name", BOTORCHS)
+def test_drop_ins_add_to_botorchs_signatures(name):
+    ours, theirs = (parameters(getattr(home, name)) for home in (safefit, importlib.import_module(BOTORCHS[name])))
+    assert [each for each in ours if each.name != "memory_limit"] == theirs
     assert inspect.Parameter("memory_limit", inspect.Parameter.KEYWORD_ONLY, default=None) in ours
 
 
@@ -73,6 +88,16 @@ def test_estimators_add_to_upstreams_parameters(name):
     assert ", ".join(map(str, parameters(ours.fit))) == ", ".join([*map(str, parameters(theirs.fit)), SAVING]).replace(
         " y,", " y=None,"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "added"), [("train", "memory_limit checkpoint checkpoint_every"), ("cv", "memory_limit")]
+)
+def test_the_native_api_adds_to_upstreams_parameters(name, added):
+    ours, theirs = (inspect.signature(getattr(home, name)).parameters for home in (safefit.xgboost, xgboost))
+    assert [ours[each].default for each in added.split()] == [None] * len(added.split())
+    shared = [each for each in theirs if each != "feval"]  # Removed in XGBoost 3.0, and passed on before that.
+    assert [ours[each].default for each in shared] == [theirs[each].default for each in shared]
 
 
 def test_pickles_name_only_public_names():
