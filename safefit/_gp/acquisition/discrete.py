@@ -1,6 +1,5 @@
 """The best of a table of choices, in memory that does not grow with the table."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from botorch.acquisition import OneShotAcquisitionFunction
 from botorch.exceptions import OptimizationWarning
 from torch import Tensor
 
+from safefit._core.errors import warn
 from safefit._core.memory.sizes import MIB
 
 _WORKSPACE = MIB  # For the copies and comparisons of one block of rows.
@@ -34,7 +34,7 @@ def best_choices(given: dict[str, Any]) -> tuple[Tensor, Tensor | None] | None:
         message = (
             f"Requested {q=} candidates from fully discrete search space, but only {count} possible choices remain."
         )
-        warnings.warn(message, OptimizationWarning, stacklevel=6)
+        warn(message, OptimizationWarning)
         q = count
 
     pending, rows, values = function.X_pending if q > 1 else None, [], []

@@ -1,4 +1,4 @@
-"""The five drop-ins. Each reads BoTorch's arguments, opens a `Session`, and runs the search inside it."""
+"""The five drop-ins. Each reads BoTorch's arguments, and runs the search while its functions are `served`."""
 
 import contextlib
 import inspect
@@ -14,8 +14,7 @@ from safefit._core.serving import left_to_upstream, upstream_function
 from safefit._core.tracebacks import unpinning
 from safefit._gp.acquisition.discrete import best_choices
 from safefit._gp.acquisition.search import Search
-from safefit._gp.acquisition.session import session_for
-from safefit._gp.upstream.sobol import lean_sobol
+from safefit._gp.acquisition.session import served
 from safefit._gp.upstream.standins import renamed
 from safefit._gp.upstream.threads import evaluation_lock, process_settings_kept
 
@@ -163,8 +162,8 @@ def optimize_acqf_discrete(*args: Any, memory_limit: MemoryLimit = None, **kwarg
     given = call.arguments
     if not isinstance(choices := given["choices"], Tensor):
         return _unserved(upstream, args, kwargs)
-    with session_for([given["acq_function"]], choices.device, limit, Search.among(given)) as session, lean_sobol():
-        (given["acq_function"],) = session.functions
+    with served([given["acq_function"]], choices.device, limit, Search.among(given)) as (functions, _):
+        (given["acq_function"],) = functions
         return best_choices(given) or upstream(*call.args, **call.kwargs)
 
 
@@ -180,16 +179,15 @@ def _search_within_bounds(name: str, args: tuple[Any, ...], kwargs: dict[str, An
     functions = list(functions)
     search = Search.within_bounds(call, functions)
     with contextlib.ExitStack() as stack:
-        session = stack.enter_context(session_for(functions, given["bounds"].device, limit, search))
-        stack.enter_context(lean_sobol())
+        functions, budget = stack.enter_context(served(functions, given["bounds"].device, limit, search))
         if any(isinstance(function, OneShotAcquisitionFunction) for function in functions):
             # Their starting points come from a search of its own, which looks this name up when it begins.
             stack.enter_context(renamed(optimize, "optimize_acqf", optimize_acqf))
         if several:
-            given[several] = session.functions
+            given[several] = functions
         elif "acq_function" in given:
-            (given["acq_function"],) = session.functions
-        if limits := search.batch_limits(session.budget):
+            (given["acq_function"],) = functions
+        if limits := search.batch_limits(budget):
             given["options"] = {**limits, **options}
         return upstream(*call.args, **call.kwargs)
 

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from safefit._core.backoff import with_backoff
 from safefit._core.run import Run
 from safefit._gp.acquisition.garbage import FantasyCollector
-from safefit._gp.acquisition.sizing import Sizer
+from safefit._gp.acquisition.sizing import Sizer, needs_gradient
 from safefit._torch.chunking import in_chunks
 from safefit._torch.solves import SolveGuard, chunked_solves
 
@@ -46,11 +45,12 @@ class Evaluator:
             self._is_busy = False
 
     def _in_chunks(self, X: Tensor) -> Tensor:
-        size, with_gradient = self.sizer.size_for(X), X.requires_grad and torch.is_grad_enabled()
+        size, with_gradient = self.sizer.size_for(X), needs_gradient(X)
 
         def evaluate(chunk: Tensor) -> Tensor:
             self._garbage.collect(self.sizer.held_bytes)
-            return self._evaluate(chunk)
+            with self.sizer.room.models_kept():
+                return self._evaluate(chunk)
 
         if X.is_cpu:
             return evaluate(X) if size is None or size >= len(X) else in_chunks(evaluate, size)(X)

@@ -5,15 +5,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpytorch.models import ExactGP
+from linear_operator.utils.errors import NanError, NotPSDError
 from torch.nn import Module, ModuleList
 
+from safefit._core.backoff import as_budget_error
 from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.sizes import MIB
 from safefit._core.run import Run
+from safefit._gp.acquisition.inverse import LentInverse
+from safefit._gp.acquisition.posterior import DirectPosterior
 from safefit._gp.posterior.cache import Keepsake
-from safefit._gp.posterior.lending import exact_members, lent_factors
+from safefit._gp.posterior.lending import evaluating, exact_members, lent_factors
+from safefit._gp.posterior.tiled import TiledFactors
 from safefit._gp.upstream.acquisition import drop_own_caches, is_conditioned, is_module
 from safefit._gp.upstream.caches import cache_of, collect_young
+from safefit._gp.upstream.single_task import is_single_task
+from safefit._gp.upstream.standins import standing_in
 
 # GPyTorch's prediction holds about this many matrices of the training rows at its peak.
 _UPSTREAM_COPIES = 7
@@ -27,14 +34,16 @@ class Models:
     Attributes:
         members: The exact GPs.
         held_bytes: What the factors take of the budget.
+        posteriors: Those of the GPs that qualify for the direct way.
         refusal: Why there are no factors, if they did not fit.
     """
 
     def __init__(self, functions: list[Any]) -> None:
         self._functions = functions
-        self.members: list[Module] = list(exact_members(ModuleList(filter(is_module, functions))))
+        self.members: list[ExactGP] = list(exact_members(ModuleList(filter(is_module, functions))))
         self.held_bytes = 0
         self.refusal: MemoryBudgetError | None = None
+        self.posteriors: dict[Module, DirectPosterior] = {}
         self._keeping: list[Module] = []
 
     @contextlib.contextmanager
@@ -44,21 +53,39 @@ class Models:
         members = [member for member in self.members if not is_conditioned(member)]
         self._keeping = [member for member in members if Keepsake in map(type, cache_of(member).values())]
         are_large = sum(map(_upstream_bytes, members)) > min(_SMALL, _SMALL_SHARE * run.budget)
-        members = [member for member in members if are_large or member in self._keeping]
+        direct = [member for member in members if is_single_task(member)]
+        borrowers = [member for member in members if are_large or member in self._keeping]
+        dense = [member for member in direct if member not in borrowers and DirectPosterior.needs_no_survey(member)]
+        borrowers += [member for member in direct if member not in borrowers + dense]
         with contextlib.ExitStack() as stack:
+            stack.enter_context(evaluating(*dense))
             try:
-                if members:
-                    loan = stack.enter_context(lent_factors(ModuleList(members), run, int(_FACTOR_SHARE * run.budget)))
-                    self.held_bytes = loan.held_bytes
+                if borrowers:
+                    self._lend(borrowers, direct, run, stack)
             except MemoryBudgetError as error:
                 self.refusal = MemoryBudgetError(error.needed + reserved, error.allowed, error.remedy)
+            for member in dense:
+                # If it cannot be factorised, the model's own code will say so, or have a way out.
+                with contextlib.suppress(NanError, NotPSDError), as_budget_error(run.pool):
+                    self.posteriors[member] = DirectPosterior(member.eval())
+                self.held_bytes += _upstream_bytes(member) // _UPSTREAM_COPIES
+            for member, posterior in self.posteriors.items():
+                stack.enter_context(standing_in(member, "posterior", posterior))
             yield
-        for member in members:  # As any call of `posterior` leaves them.
+        for member in borrowers + dense:  # As any call of `posterior` leaves them.
             if member.training:
                 member.eval()
 
+    def _lend(self, members: list[Module], direct: list[Module], run: Run, stack: contextlib.ExitStack) -> None:
+        loan = stack.enter_context(lent_factors(ModuleList(members), run, int(_FACTOR_SHARE * (run.budget or 0))))
+        self.held_bytes = loan.held_bytes
+        for factors in loan.factors:
+            if factors.model in direct and isinstance(factors, TiledFactors) and DirectPosterior.serves(factors):
+                self.posteriors[factors.model] = DirectPosterior(factors.model.eval(), LentInverse(factors, run))
+
     def tidy(self) -> None:
         """Drop the caches, but for the factors of a model that came with some."""
+        self.posteriors.clear()
         kept = [dict(cache_of(member)) for member in self._keeping]
         drop_own_caches(self._functions)
         for member, cache in zip(self._keeping, kept, strict=True):

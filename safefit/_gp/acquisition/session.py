@@ -12,52 +12,62 @@ from safefit._core.errors import MemoryBudgetError, warn
 from safefit._core.memory.sizes import Limit, format_bytes
 from safefit._core.run import Run
 from safefit._core.serving import left_to_upstream
+from safefit._gp.acquisition.between import baseline_guarded, best_points_found_in_chunks
+from safefit._gp.acquisition.estimate import estimate_for
 from safefit._gp.acquisition.evaluation import Evaluator, Proxy
 from safefit._gp.acquisition.garbage import FantasyCollector
+from safefit._gp.acquisition.improvement import improving_directly
 from safefit._gp.acquisition.models import Models
+from safefit._gp.acquisition.reductions import reducing_directly
+from safefit._gp.acquisition.room import Room
+from safefit._gp.acquisition.samples import sampling_directly
 from safefit._gp.acquisition.search import Search
-from safefit._gp.acquisition.sizing import Room, Sizer
-from safefit._gp.upstream.acquisition import is_module, state_restored_on
+from safefit._gp.acquisition.sizing import Sizer
+from safefit._gp.upstream.acquisition import changed_by_a_search, is_module, parts_of, restored_after
+from safefit._gp.upstream.sobol import lean_sobol
 from safefit._gp.upstream.standins import standing_in
 from safefit._torch.accelerator import pool_of
 
 _CURRENT: ContextVar["Session | None"] = ContextVar("safefit_acquisition", default=None)
-_RAW_REMEDY = "Raise memory_limit, or lower raw_samples or q."
+_SEARCH_REMEDY = "That is for the raw samples or SciPy's optimiser. Raise memory_limit, or lower raw_samples or q."
 
 
 class Session:
     """Serves acquisition functions inside one budget.
 
-    Attributes:
-        functions: What to call in place of those that were given. A Module is itself, with `forward` stood in for.
-        budget: The bytes that the factors leave for the search.
+    Args:
+        stack: Lasts as long as the outermost call.
     """
 
-    functions: list[Any]
-
     def __init__(self, run: Run, limit: Limit, models: Models, stack: contextlib.ExitStack) -> None:
-        assert run.budget is not None
         self._run, self._limit, self._models, self._stack = run, limit, models, stack
-        self._room = Room(run.pool, run.budget, models.held_bytes, models.refusal)
         self._served: dict[int, Any] = {}
-        self.budget = run.budget - models.held_bytes
-        self.evaluators: list[Evaluator] = []
+        self.room = Room(run, models)
+        self.obstacles: list[str] = []
 
-    def serve(self, functions: list[Any], search: Search, stack: contextlib.ExitStack) -> None:
-        """Set `functions`, which are served until `stack` is closed."""
+    @contextlib.contextmanager
+    def serving(self, functions: list[Any], search: Search) -> Iterator[list[Any]]:
+        """Yield what to call in place of the functions. A Module is itself, with its `forward` stood in for."""
         garbage = FantasyCollector(functions, self._run, self._models.members)
-        for function in functions:
-            if id(function) not in self._served and callable(function):
-                is_tried = self._limit.given or is_module(function)
-                sizer = Sizer(function, search, self._room, garbage, is_tried)
-                self._served[id(function)] = self._in_chunks(function, sizer, garbage, stack)
-                stack.callback(self._served.pop, id(function))
-        self.functions = [self._served.get(id(function), function) for function in functions]
+        with contextlib.ExitStack() as stack:
+            for function in functions:
+                if id(function) not in self._served and callable(function):
+                    self._served[id(function)] = self._serve(function, search, garbage, stack)
+                    stack.callback(self._served.pop, id(function))
+            yield [self._served.get(id(function), function) for function in functions]
 
-    def _in_chunks(self, function: Any, sizer: Sizer, garbage: FantasyCollector, stack: contextlib.ExitStack) -> Any:
+    def _serve(self, function: Any, search: Search, garbage: FantasyCollector, stack: contextlib.ExitStack) -> Any:
+        sizer = Sizer(function, search, self.room, garbage, estimate_for(function, self._models.posteriors))
+        if not (self._limit.given or is_module(function)):
+            sizer.obstacle = "a function that is no Module is tried only with a memory_limit"
+        stack.callback(lambda: self.obstacles.extend(filter(None, [sizer.obstacle])))
+        for part in filter(is_module, parts_of(function)):
+            stack.enter_context(sampling_directly(part, self._models.posteriors))
+            stack.enter_context(improving_directly(part))
+            stack.enter_context(reducing_directly(part))
+        stack.enter_context(baseline_guarded(function, search, self.room))
         has_forward = is_module(function) and type(function).__call__ is Module.__call__
         evaluator = Evaluator(function.forward if has_forward else function, sizer, garbage, self._run, self._stack)
-        self.evaluators.append(evaluator)
         if not has_forward:
             return Proxy(function, evaluator)
         stack.enter_context(standing_in(function, "forward", evaluator))
@@ -65,28 +75,34 @@ class Session:
 
 
 @contextlib.contextmanager
-def session_for(functions: list[Any], device: torch.device, limit: Limit, search: Search) -> Iterator[Session]:
-    """Serve `functions` inside the limit. A search that begins inside another shares the budget of that one."""
+def served(functions: list[Any], device: torch.device, limit: Limit, search: Search) -> Iterator[tuple[list[Any], int]]:
+    """Serve `functions` inside the limit. A search that begins inside another shares the budget of that one.
+
+    Yields:
+        What to call in place of the functions, and the bytes that the models' factors leave for the search.
+
+    Raises:
+        MemoryBudgetError: If the search does not fit. The functions are then as they were.
+    """
     if (outer := _CURRENT.get()) is not None:
-        with contextlib.ExitStack() as stack:
-            outer.serve(functions, search, stack)
-            yield outer
+        with outer.serving(functions, search) as inner:
+            yield inner, outer.room.free
         return
     models = Models(functions)
     run = Run(pool_of(device), limit, tidy=models.tidy, is_fit=False)
-    with run, state_restored_on(MemoryBudgetError, functions), contextlib.ExitStack() as stack:
-        assert run.budget is not None
+    with run, restored_after(MemoryBudgetError, changed_by_a_search(functions)), contextlib.ExitStack() as stack:
         stack.enter_context(models.served(run, search.least_bytes()))
-        session = Session(run, limit, models, stack)
-        if (needed := Room(run.pool, run.budget, models.held_bytes).base + search.least_bytes()) > run.budget:
-            raise MemoryBudgetError(Room.limit_for(needed), run.budget, _RAW_REMEDY)
+        room = (session := Session(run, limit, models, stack)).room
+        if search.least_bytes() > room.free:
+            raise room.refuse(room.budget - room.free + search.least_bytes(), _SEARCH_REMEDY)
         stack.callback(_CURRENT.reset, _CURRENT.set(session))
-        session.serve(functions, search, stack)
-        yield session
-    if obstacle := next((each.sizer.obstacle for each in session.evaluators if each.sizer.obstacle), None):
-        left_to_upstream(obstacle)
-        if run.report.peak_bytes > run.budget:
+        stack.enter_context(lean_sobol())
+        stack.enter_context(best_points_found_in_chunks(room))
+        yield stack.enter_context(session.serving(functions, search)), room.free
+    if session.obstacles:
+        left_to_upstream(obstacle := session.obstacles[0])
+        if (peak := run.report.peak_bytes) > room.budget:
             warn(
-                f"The search took {format_bytes(run.report.peak_bytes)}, and {format_bytes(run.budget)} was allowed. "
-                f"Its batches could not be sized: {obstacle}. Lower batch_limit or max_batch_size."
+                f"The search took {format_bytes(peak)}, and {format_bytes(room.budget)} was allowed. Its batches "
+                f"could not be sized: {obstacle}. Set init_batch_limit and batch_limit in options, or max_batch_size."
             )

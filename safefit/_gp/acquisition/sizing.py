@@ -1,9 +1,9 @@
 """How many t-batches of an acquisition function fit at once, found by trying a copy of it."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,56 +12,27 @@ from torch import Tensor
 
 from safefit._core.backoff import is_out_of_memory
 from safefit._core.errors import MemoryBudgetError
-from safefit._core.memory.host import HOST, HOST_MARGIN, HOST_SLACK
-from safefit._core.memory.pool import Pool
 from safefit._core.memory.sizes import MIB
+from safefit._gp.acquisition.estimate import Estimate
 from safefit._gp.acquisition.garbage import GARBAGE_SHARE, FantasyCollector
+from safefit._gp.acquisition.room import Room
 from safefit._gp.acquisition.search import Search
 from safefit._gp.upstream.acquisition import appended_pending, enumerates_subsets, extent_of, forget_pending, twin_of
 from safefit._torch.accelerator import preserved_random_state
-from safefit._torch.peaks import CeilingReached, Tracker
-from safefit._torch.probing import Probe
+from safefit._torch.peaks import CeilingReached
 from safefit._torch.solves import chunked_solves
 
 # On the host, larger chunks fall out of the processor's caches and are slower, unless they are of very few points.
 _AMPLE_ON_HOST, _AMPLE_WITH_GRADIENT, _FEWEST_EFFICIENT = 16 * MIB, 128 * MIB, 16
 _STEP, _LARGEST_TRIAL = 8, 64
+# A backward pass holds no more than this many times all the tensors of the forward pass, with much to spare.
+_BACKWARD_BOUND = 8
 _FEW_SUBSETS = 8  # Up to this many points, listing all their subsets takes no memory to speak of.
 _REMEDY = "Raise memory_limit, or lower q or the number of samples."
 _SUBSETS_REMEDY = (
     "Its memory doubles with each point that is evaluated jointly. Raise memory_limit, lower q or the number of "
     "samples, or use a noisy hypervolume improvement with sequential=True."
 )
-
-
-@dataclass
-class Room:
-    """The budget of a call, and what is taken of it.
-
-    Attributes:
-        held: The bytes of the factors, and of the caches that trials have filled.
-        refusal: Once there is one, every evaluation raises it, as some of BoTorch's searches catch the first.
-    """
-
-    pool: Pool
-    budget: int
-    held: int
-    # Why the lean factors were not made. If upstream's do not fit either, this is the limit to ask for.
-    lean_refusal: MemoryBudgetError | None = None
-    refusal: MemoryBudgetError | None = None
-
-    @property
-    def base(self) -> int:
-        return self.held + (min(HOST_MARGIN, self.budget // 8) if self.pool is HOST else 0)
-
-    @staticmethod
-    def limit_for(needed: int) -> int:
-        """Add what a higher limit sets aside for the allocator."""
-        return needed + min(HOST_MARGIN, needed // 7)
-
-    def for_tensors(self, taken: int, share: float = 1.0) -> float:
-        """Count the bytes of short-lived tensors that fit in a share of what is left beside `taken`."""
-        return share * (self.budget - self.base - taken) / (HOST_SLACK if self.pool is HOST else 1)
 
 
 class Sizer:
@@ -75,16 +46,22 @@ class Sizer:
         held_bytes: What the search holds during the current evaluation.
     """
 
-    def __init__(self, function: Any, search: Search, room: Room, garbage: FantasyCollector, is_tried: bool) -> None:
-        self._function, self._search, self._room, self._garbage = function, search, room, garbage
+    def __init__(
+        self, function: Any, search: Search, room: Room, garbage: FantasyCollector, estimate: Estimate | None
+    ) -> None:
+        self._function, self._search, self._garbage, self._estimate = function, search, garbage, estimate
         self._sizes: dict[Hashable, int | None] = {}
+        # For each shape and extent, the bytes of all the tensors of one t-batch's forward pass.
+        self._totals: dict[Hashable, int] = {}
         self._most: int | None = None
-        self.obstacle = None if is_tried else "a function that is no Module is tried only with a memory_limit"
-        self.held_bytes, self._first_pending = 0, appended_pending(function) or 0
+        self._own_bytes = 0  # What the function keeps from its first evaluation on, such as base samples.
+        self._first_pending = appended_pending(function) or 0
+        self.obstacle: str | None = None
+        self.room, self.held_bytes = room, 0
 
-    def kind_of(self, X: Tensor) -> Hashable:
+    def kind_of(self, X: Tensor) -> tuple[Hashable, bool]:
         """Gather what the memory for one t-batch depends on."""
-        return X.shape[X.dim() > 2 :], X.dim(), _needs_gradient(X), extent_of(self._function)
+        return (X.shape[X.dim() > 2 :], X.dim(), extent_of(self._function)), needs_gradient(X)
 
     def size_for(self, X: Tensor) -> int | None:
         """Return how many of the t-batches of `X` to evaluate at once, or None to leave it whole.
@@ -92,11 +69,11 @@ class Sizer:
         Raises:
             MemoryBudgetError: If not even one fits.
         """
-        if self._room.refusal is not None:
-            raise self._room.refusal
+        if self.room.refusal is not None:
+            raise self.room.refusal
+        self.held_bytes = self._search.held_bytes(self.room.free, needs_gradient(X)) + self._own_bytes
         if (kind := self.kind_of(X)) not in self._sizes:
-            self._sizes[kind] = None if self.obstacle else self._measured(X)
-        self.held_bytes = self._taken(_needs_gradient(X))
+            self._sizes[kind] = None if self.obstacle else self._bounded(X) or self._measured(X)
         sizes = [size for size in (self._sizes[kind], self._most) if size is not None and X.dim() > 2]
         return min(sizes, default=None)
 
@@ -106,8 +83,20 @@ class Sizer:
         self._most = max(1, tried // 2)
         return X.dim() > 2 and tried > 1
 
-    def _taken(self, with_gradient: bool) -> int:
-        return self._search.held_bytes(self._room.budget - self._room.held, with_gradient)
+    def _for_chunks(self) -> float:
+        return max(0.0, self.room.for_tensors(self.held_bytes, 1 - GARBAGE_SHARE) - self.room.tracker.live)
+
+    def _bounded(self, X: Tensor) -> int | None:
+        """Size the chunks without a trial, if a bound on their memory is known and leaves room to spare."""
+        (shape, with_gradient), restarts = self.kind_of(X), max(len(X), self._search.restarts)
+        if self._estimate is not None and X.dim() <= 3 and X.is_cpu:
+            shared, each = self._estimate(X)
+            size, most = _efficient(each, with_gradient), int((self._for_chunks() - shared) // each)
+            if most >= min(size, max(_FEWEST_EFFICIENT, restarts * with_gradient)):
+                return min(size, most)
+        if with_gradient and _BACKWARD_BOUND * self._totals.get(shape, math.inf) * restarts <= self._for_chunks():
+            return restarts
+        return None
 
     def _measured(self, X: Tensor) -> int | None:
         try:
@@ -115,99 +104,111 @@ class Sizer:
                 if enumerates_subsets(self._function) and self._final_width(X) > _FEW_SUBSETS:
                     self._require_one(X)
                 with contextlib.suppress(CeilingReached):
-                    return self._largest(X)
-                self._require_one(X, stopped=True)
-        except MemoryBudgetError as error:
-            self._room.refusal = error
-            raise
+                    return self._tried(X)
+                self._require_one(X, was_stopped=True)
         except Exception as error:  # If the call itself is at fault, the function will say so.
-            if is_out_of_memory(error):
+            if isinstance(error, MemoryBudgetError) or is_out_of_memory(error):
                 raise
             self.obstacle = f"in a trial, the function raised {error!r}"
         return None
 
-    def _largest(self, X: Tensor) -> int | None:
-        """Try one t-batch, and then more, as long as what they share is worth spreading."""
-        with_gradient, twin = _needs_gradient(X), twin_of(self._function)
-        taken, batches = self._taken(with_gradient), X.detach() if X.dim() > 2 else X.detach().unsqueeze(0)
-        tracker = Tracker(self._room.for_tensors(taken))
-        ample = (_AMPLE_WITH_GRADIENT if with_gradient else _AMPLE_ON_HOST) if X.is_cpu else float("inf")
+    def _tried(self, X: Tensor) -> int | None:
+        with twin_of(self._function, self.room.models) as twin:
+            size, with_twin = self._largest(twin, X), self.room.tracker.live
+        del twin
+        self._own_bytes = max(self._own_bytes, with_twin - self.room.tracker.live)
+        return size
 
-        def cost_of(count: int) -> tuple[float, bool]:
-            """Return the bytes for each t-batch, and whether each has one value."""
-            self._garbage.collect(taken)
+    def _largest(self, twin: Any, X: Tensor) -> int | None:
+        """Try one t-batch, and then more, as long as what they share is worth spreading."""
+        (shape, with_gradient), tracker = self.kind_of(X), self.room.tracker
+        batches = X.detach() if X.dim() > 2 else X.detach().unsqueeze(0)
+        tracker.ceiling = self.room.for_tensors(self.held_bytes)
+
+        def cost_of(count: int) -> float | None:
+            """Return the bytes for each t-batch, or None if they do not have one value each."""
+            self._garbage.collect(self.held_bytes)
             tracker.peak = before = tracker.live
+            tracker.total = 0
             with tracker:
                 points = batches[[index % len(batches) for index in range(count)]]
-                shape = _evaluate(twin, points if X.dim() > 2 else points[0], with_gradient)
-            return max(1, tracker.peak - min(before, tracker.live)) / count, shape == (count,)
-
-        count, (each, is_separable) = 1, cost_of(1)
-        if not is_separable or X.dim() == 2:
-            return None
-        caches = tracker.live  # The function makes its own as the copy did.
-        if caches > self._room.budget // 16:  # Unless they are garbage.
-            self._garbage.collect(-self._room.budget)
-            caches = tracker.live
-        room = max(0.0, self._room.for_tensors(taken, 1 - GARBAGE_SHARE) - caches)
-        wanted = self._search.restarts if with_gradient else float("inf")
-
-        def size() -> int:
-            return max(1, int(min(room / each, max(ample / each, _FEWEST_EFFICIENT))))
-
-        if size() == 1:  # The first trial may have been all caches.
-            each = cost_of(1)[0]
-        while count < size() < max(wanted, len(X)) and count < (_STEP if room > ample else _LARGEST_TRIAL):
-            each, is_separable = cost_of(count := min(size(), _STEP * count, self._most or _LARGEST_TRIAL))
-            if not is_separable:
+                values = self._evaluate(twin, points if X.dim() > 2 else points[0], with_gradient)
+            if values != (count,) and (count, values) != (1, ()):
                 return None
-            if self._most is not None:
-                break
-        return size()
+            self._totals[shape] = max(1, tracker.total // count)
+            return max(1, tracker.peak - min(before, tracker.live)) / count
+
+        if (each := cost_of(count := 1)) is None or X.dim() == 2:
+            return None
+        if tracker.live > tracker.ceiling / 16:  # These are caches, as the function will have too, or else garbage.
+            self._garbage.collect(-self.room.budget)
+        room = self._for_chunks()
+
+        def size_at(each: float) -> int:
+            return max(1, min(int(room / each), _efficient(each, with_gradient) if X.is_cpu else 2**31))
+
+        if size_at(each) == 1:  # The first trial may have been all caches.
+            each = cost_of(1) or each
+        wanted = max(len(X), self._search.restarts) if with_gradient else math.inf
+        largest = min(self._most or _LARGEST_TRIAL, _STEP if room > _AMPLE_ON_HOST else _LARGEST_TRIAL)
+        while count < min(largest, size := size_at(each)) and size < wanted:
+            try:
+                each = cost_of(more := min(size, _STEP * count, largest))
+            except CeilingReached:  # It grows faster than its batch does.
+                return count
+            if each is None:
+                self._totals.pop(shape)
+                return None
+            count = more
+        return size_at(each)
 
     def _final_width(self, X: Tensor) -> int:
         """Count the points of one t-batch when the search is at its last candidate."""
         pending = appended_pending(self._function)
-        if pending is None:
-            return X.size(-2)
+        if pending is None or X.dim() == 2:
+            return X.size(-2) + (pending or 0)
         return X.size(-2) + max(pending, self._first_pending + self._search.later_pending)
 
-    def _require_one(self, X: Tensor, stopped: bool = False) -> None:
+    def _require_one(self, X: Tensor, was_stopped: bool = False) -> None:
         """Measure one t-batch at a growing q, and refuse if the hardest that the search will ask for cannot fit."""
-        room, twin, width = self._room, twin_of(self._function), self._final_width(X)
-        with_gradient, steep = self._search.differentiates, enumerates_subsets(self._function)
-        if appended_pending(twin):
-            forget_pending(twin)
-        points = X.detach()[:1] if X.dim() > 3 else X.detach().reshape(1, -1, X.size(-1))
+        room, search, width = self.room, self._search, self._final_width(X)
+        with_gradient, steep = search.differentiates and X.dim() > 2, enumerates_subsets(self._function)
+        points = X.detach()[:1] if X.dim() > 3 else X.detach()[:width].reshape(1, -1, X.size(-1))
+        if X.dim() == 2:
+            points = X.detach().unsqueeze(0)
 
         def work(q: int) -> None:
-            _evaluate(twin, points[..., [index % points.size(-2) for index in range(q)], :], with_gradient)
+            self._garbage.collect(self.held_bytes)
+            self._evaluate(twin, points[..., [index % points.size(-2) for index in range(q)], :], with_gradient)
 
-        held = room.base + max(self._taken(False), self._taken(with_gradient))
-        probe = Probe(room.pool, room.budget, held - HOST_MARGIN * (room.pool is HOST))
-        start = width if isinstance(twin, OneShotAcquisitionFunction) else 1
-        needed = probe.need(work, width, start, steep=steep)
-        if needed > room.budget or stopped:
-            needed = max(needed, 2 * room.budget if needed <= room.budget else 0)
-            if room.lean_refusal is not None:
-                raise room.lean_refusal
-            raise MemoryBudgetError(Room.limit_for(needed), room.budget, _SUBSETS_REMEDY if steep else _REMEDY)
+        probe = room.probe(self._own_bytes + max(search.held_bytes(room.free, each) for each in (False, with_gradient)))
+        with twin_of(self._function, room.models) as twin:
+            if appended_pending(twin):
+                forget_pending(twin)
+            needed = probe.need(work, width, width if isinstance(twin, OneShotAcquisitionFunction) else 1, steep=steep)
+        if needed > room.budget or was_stopped:
+            raise room.refuse(
+                needed if needed > room.budget else 2 * room.budget, _SUBSETS_REMEDY if steep else _REMEDY
+            )
+
+    def _evaluate(self, twin: Any, X: Tensor, with_gradient: bool) -> torch.Size:
+        """Evaluate as a search would, and return the shape of the values."""
+        with self.room.models_kept(), torch.set_grad_enabled(with_gradient or torch.is_grad_enabled()):
+            values = twin(X.requires_grad_(with_gradient))
+            if with_gradient and values.requires_grad:
+                torch.autograd.grad(values.sum(), X, allow_unused=True)
+        return values.shape
+
+
+def needs_gradient(X: Tensor) -> bool:
+    return X.requires_grad and torch.is_grad_enabled()
+
+
+def _efficient(each: float, with_gradient: bool) -> int:
+    return int(max((_AMPLE_WITH_GRADIENT if with_gradient else _AMPLE_ON_HOST) / each, _FEWEST_EFFICIENT))
 
 
 @contextlib.contextmanager
 def _unnoticed(device: torch.device) -> Iterator[None]:
     with preserved_random_state(device), warnings.catch_warnings(action="ignore"), chunked_solves(device.type != "cpu"):
         yield
-
-
-def _needs_gradient(X: Tensor) -> bool:
-    return X.requires_grad and torch.is_grad_enabled()
-
-
-def _evaluate(function: Any, X: Tensor, with_gradient: bool) -> torch.Size:
-    """Evaluate as a search would, and return the shape of the values."""
-    with torch.set_grad_enabled(with_gradient or torch.is_grad_enabled()):
-        values = function(X.requires_grad_(with_gradient))
-        if with_gradient and values.requires_grad:
-            torch.autograd.grad(values.sum(), X, allow_unused=True)
-    return values.shape

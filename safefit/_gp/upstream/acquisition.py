@@ -1,19 +1,24 @@
 """What BoTorch's acquisition functions keep privately: pending points, baselines and their samples."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from botorch.acquisition import AcquisitionFunction
 from botorch.models.model import Model
 from botorch.utils.multi_objective.hypervolume import SubsetIndexCachingMixin
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
+from torch.nn import Module
 
 from safefit._core.graph import rewrite
 from safefit._gp.upstream.caches import DropCaches
 from safefit._gp.upstream.standins import StandIn, withdraw
 from safefit._torch.moving import Borrow
+
+_LARGEST_COUNTER = 1024  # A larger tensor is taken to be data or samples, which no evaluation changes in place.
 
 
 def is_module(function: object) -> bool:
@@ -65,9 +70,15 @@ def is_conditioned(model: ExactGP) -> bool:
     return any(key[:2] == ("mean_cache", ()) for key in caches)
 
 
-def twin_of(function: Any) -> Any:
-    """Make a copy that may be run without changing the function. It shares the exact GPs, and so their factors."""
-    return rewrite(function, [_ShareModels(), Borrow(), DropCaches()], copy=True)
+@contextlib.contextmanager
+def twin_of(function: Any, shared: list[Module]) -> Iterator[Any]:
+    """Lend a copy that may be run without changing the function. It shares some GPs, and so their factors."""
+    rule = _ShareModels(shared)
+    try:
+        yield rewrite(function, [rule, Borrow(), DropCaches()], copy=True)
+    finally:
+        for attributes, name in rule.rebound:  # These refer to the copy, and would keep it until a collection.
+            del attributes[name]
 
 
 def drop_own_caches(functions: list[Any]) -> None:
@@ -76,18 +87,27 @@ def drop_own_caches(functions: list[Any]) -> None:
 
 
 class _ShareModels(Borrow):
+    """A stand-in that is a partial function goes over to the copy, with the copy among its arguments."""
+
+    def __init__(self, shared: list[Module]) -> None:
+        self._shared = set(map(id, shared))
+        self.rebound: list[tuple[dict[str, Any], str]] = []
+
     def replaces(self, item: object) -> bool:
-        return isinstance(item, ExactGP)
+        is_samples = type(item) is Tensor and item.numel() > _LARGEST_COUNTER and not item.requires_grad
+        return id(item) in self._shared or is_samples
 
     def replace(self, item: object) -> object:
         return item
 
     def tidy(self, item: object) -> None:
         for name, value in list(vars(item).items()):
-            if isinstance(value, StandIn):
+            while isinstance(value, StandIn):
                 withdraw(vars(item), name, value)
-                if hasattr(value.replacement, "__self__") and value.replacement.__self__ is not item:
-                    vars(item)[name] = value.replacement  # A bound method, which the walk binds to the copy.
+                if isinstance(value.replacement, functools.partial):
+                    vars(item)[name] = value.replacement
+                    self.rebound.append((vars(item), name))
+                value = vars(item).get(name)
 
 
 class _DropCachesUnlessConditioned(DropCaches):
@@ -95,13 +115,23 @@ class _DropCachesUnlessConditioned(DropCaches):
         return super().replaces(item) or (isinstance(item, ExactGP) and is_conditioned(item))
 
 
+def changed_by_a_search(functions: list[Any]) -> list[Module]:
+    """List the modules that hold pending candidates, and what follows from those."""
+    modules = [part for function in functions for part in parts_of(function) if is_module(part)]
+    return modules + [part.sampler for part in modules if is_module(getattr(part, "sampler", None))]
+
+
+def changed_by_an_evaluation(models: list[Module]) -> list[Module]:
+    """List the modules that GPyTorch takes apart, to make a fantasy or evaluate a kernel, with no `finally`."""
+    parts = [part for model in models for part in model.modules()]
+    kernels = [part for part in parts if getattr(part, "active_dims", None) is not None]
+    return models + kernels + [part for part in parts if isinstance(part, FixedNoiseGaussianLikelihood)]
+
+
 @contextlib.contextmanager
-def state_restored_on(kind: type[BaseException], functions: list[Any]) -> Iterator[None]:
-    """After such an error, take back the candidates that a search has left pending, and what they changed."""
-    modules = [part for function in functions for part in parts_of(function) if hasattr(part, "__dict__")]
-    modules += [part.sampler for part in modules if is_module(getattr(part, "sampler", None))]
-    tables = [vars(module) for module in modules if is_module(module)]
-    tables += [table[name] for table in tables for name in ("_buffers", "_modules")]
+def restored_after(kind: type[BaseException], modules: list[Module]) -> Iterator[None]:
+    """After such an error, give the modules the attributes back that they had."""
+    tables: list[Any] = [table for module in modules for table in (vars(module), module._buffers, module._modules)]
     saved = [dict(table) for table in tables]
     try:
         yield

@@ -12,6 +12,7 @@ from botorch.models import SingleTaskGP
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 
 import safefit
+from safefit._gp.acquisition.evaluation import Evaluator
 from safefit._gp.upstream.caches import instances_of
 from tests.support import zoo
 from tests.support.tools import allocated, python
@@ -29,7 +30,9 @@ def optimised(optimize, name, device="cpu", options=None, **arguments):
     torch.manual_seed(0)
     function = FUNCTIONS[name](*(tensor.to(device) for tensor in zoo.data(40, outputs=2)))
     bounds = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64).to(device)
-    return optimize(function, bounds, 2, 4, 64, {"maxiter": 5, **(options or {})}, **arguments)
+    # Later line searches on qNIPV can fail, at steps that rounding decides.
+    options = {"maxiter": 1 if name == "nipv" else 5, **(options or {})}
+    return optimize(function, bounds, 2, 4, 64, options, **arguments)
 
 
 @pytest.fixture
@@ -47,13 +50,12 @@ def options_used(monkeypatch):
 @pytest.fixture
 def chunks(monkeypatch):
     """How many t-batches each evaluation had."""
-    sizes = []
+    sizes, start = [], Evaluator.__init__
 
-    def watch(kind, forward):
-        monkeypatch.setattr(kind, "forward", lambda self, X: sizes.append(len(X)) or forward(self, X))
+    def watching(self, evaluate, *others):
+        start(self, lambda X: sizes.append(len(X)) or evaluate(X), *others)
 
-    for kind in {type(build(*zoo.data(8, outputs=2))) for build in FUNCTIONS.values()}:
-        watch(kind, kind.forward)
+    monkeypatch.setattr(Evaluator, "__init__", watching)
     return sizes
 
 

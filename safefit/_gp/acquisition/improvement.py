@@ -1,0 +1,112 @@
+"""qLogEI and qLogNEI from their sampled improvements, in one pass that also gives the gradient.
+
+With u the improvement over τ₀, each sample's utility is τ₀ (softplus(u) + 0.1 / (1 + u²)). Its logarithm goes through
+a fat-tailed maximum over the q points, and the result is the logarithm of the mean (Ament et al. 2023). As τ₀ is tiny,
+the softplus is max(u, 0) for all but a few samples, and at q = 1 no logarithm is needed before the mean.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from botorch.utils.safe_math import fatmax, log_fatplus, logmeanexp
+from botorch.utils.transforms import match_batch_shape
+from torch import Tensor
+
+from safefit._gp.upstream.monte_carlo import log_improvement_temperatures, objectives_and_incumbents
+from safefit._gp.upstream.standins import standing_in
+
+_TAIL = 0.1  # The weight of the Cauchy tail.
+_CURVED_WITHIN = 50  # Beyond this |u|, the softplus differs from max(u, 0) by less than the tail's rounding.
+
+
+@contextlib.contextmanager
+def improving_directly(function: Any) -> Iterator[None]:
+    """Stand in for the function's `forward`, if that is BoTorch's log improvement."""
+    if (taus := log_improvement_temperatures(function)) is None:
+        yield
+        return
+    with standing_in(function, "forward", functools.partial(_forward, function, *taus)):
+        yield
+
+
+def _forward(function: Any, tau_relu: float, tau_max: float, X: Tensor) -> Tensor:
+    if not isinstance(X, Tensor) or X.dim() != 3:
+        return type(function).forward(function, X)
+    if function.X_pending is not None:
+        X = torch.cat([X, match_batch_shape(function.X_pending, X)], -2)
+    objectives, incumbents = objectives_and_incumbents(function, X)
+    improvement = objectives - incumbents
+    if improvement.dim() == 3 and improvement.numel():
+        values = _LogImprovement.apply(improvement, tau_relu, tau_max)
+        if math.isfinite(values.detach().sum()):
+            return values
+    return _as_botorch(improvement, tau_relu, tau_max)
+
+
+def _as_botorch(improvement: Tensor, tau_relu: float, tau_max: float) -> Tensor:
+    return logmeanexp(fatmax(log_fatplus(improvement, tau=tau_relu), dim=-1, tau=tau_max), dim=0)
+
+
+class _LogImprovement(torch.autograd.Function):
+    """From `s × b × q` improvements to b values."""
+
+    @staticmethod
+    def forward(ctx: Any, improvement: Tensor, tau_relu: float, tau_max: float) -> Tensor:
+        ctx.taus, with_slope = (tau_relu, tau_max), ctx.needs_input_grad[0]
+        utility, slope = _utility(improvement.contiguous() / tau_relu, with_slope)
+        if improvement.size(-1) == 1:
+            total = utility.sum(0)
+        else:
+            best, slope = _fat_maximum(utility, slope, tau_max)
+            total = best.sum(0)
+        if slope is not None:
+            ctx.save_for_backward(improvement, slope.div_(total * tau_relu))
+        return total.squeeze(-1).log().add_(math.log(tau_relu / len(improvement)))
+
+    @staticmethod
+    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor, None, None]:
+        improvement, slope = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative is to follow.
+            values = _as_botorch(improvement, *ctx.taus)
+            return torch.autograd.grad(values, improvement, weights[0], create_graph=True)[0], None, None
+        return slope * weights[0].unsqueeze(-1), None, None
+
+
+def _utility(u: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
+    """Compute the utility in units of τ₀, and its derivative."""
+    tail = u * u
+    curved = None
+    if tail.amin() < _CURVED_WITHIN**2:
+        curved = (tail.view(-1) < _CURVED_WITHIN**2).nonzero().squeeze(1)
+    tail.add_(1).reciprocal_()
+    utility = u.clamp_min(0)
+    slope = utility.sign() if with_slope else None
+    if curved is not None:
+        near = u.view(-1)[curved]
+        utility.view(-1)[curved] = torch.nn.functional.softplus(near)
+        if slope is not None:
+            slope.view(-1)[curved] = torch.where(near > 20, 1, near.sigmoid())  # torch's softplus is linear from 20.
+    if slope is not None:
+        slope.addcmul_(u.mul_(tail), tail, value=-2 * _TAIL)
+    return utility.add_(tail, alpha=_TAIL), slope
+
+
+def _fat_maximum(utility: Tensor, slope: Tensor | None, tau: float) -> tuple[Tensor, Tensor | None]:
+    """Compute exp(fatmax(log(utility))) over the last axis, and carry the derivative on."""
+    # Reductions over a short last axis are slow, so the q points become the first.
+    utility = utility.movedim(-1, 0).contiguous()
+    largest = utility.amax(0)
+    gaps = (largest / utility).log_().div_(tau).add_(1)
+    shares = (gaps * gaps).add_(1).reciprocal_()
+    total = shares.sum(0)
+    best = (2 * total).log_().mul_(tau).exp_().mul_(largest)
+    if slope is not None:
+        pull = gaps.mul_(shares).mul_(shares).mul_(2 / total)
+        is_largest = (utility == largest).to(pull.dtype)
+        pull.addcmul_(is_largest, (1 - pull.sum(0)) / is_largest.sum(0))
+        slope.mul_(pull.mul_(best).div_(utility).movedim(0, -1))
+    return best.unsqueeze(-1), slope
