@@ -1,9 +1,10 @@
 """How many t-batches of an acquisition function fit at once, found by trying a copy of it."""
 
 import contextlib
+import functools
 import math
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from safefit._gp.acquisition.search import Search
 from safefit._gp.upstream.acquisition import appended_pending, enumerates_subsets, extent_of, forget_pending, twin_of
 from safefit._torch.accelerator import preserved_random_state
 from safefit._torch.peaks import CeilingReached
+from safefit._torch.probing import Probe
 from safefit._torch.solves import chunked_solves
 
 # On the host, larger chunks fall out of the processor's caches and are slower, unless they are of very few points.
@@ -28,6 +30,7 @@ _STEP, _LARGEST_TRIAL = 8, 64
 # A backward pass holds no more than this many times all the tensors of the forward pass, with much to spare.
 _BACKWARD_BOUND = 8
 _FEW_SUBSETS = 8  # Up to this many points, listing all their subsets takes no memory to speak of.
+_LEAST_GROWTH, _MOST_GROWTH = 1.8, 2.7  # Of q 2^q and its like, from one q to the next.
 _REMEDY = "Raise memory_limit, or lower q or the number of samples."
 _SUBSETS_REMEDY = (
     "Its memory doubles with each point that is evaluated jointly. Raise memory_limit, lower q or the number of "
@@ -55,6 +58,7 @@ class Sizer:
         self._totals: dict[Hashable, int] = {}
         self._most: int | None = None
         self._own_bytes = 0  # What the function keeps from its first evaluation on, such as base samples.
+        self._widest_that_fits = _FEW_SUBSETS
         self._first_pending = appended_pending(function) or 0
         self.obstacle: str | None = None
         self.room, self.held_bytes = room, 0
@@ -101,7 +105,7 @@ class Sizer:
     def _measured(self, X: Tensor) -> int | None:
         try:
             with _unnoticed(X.device):
-                if enumerates_subsets(self._function) and self._final_width(X) > _FEW_SUBSETS:
+                if enumerates_subsets(self._function) and self._final_width(X) > self._widest_that_fits:
                     self._require_one(X)
                 with contextlib.suppress(CeilingReached):
                     return self._tried(X)
@@ -185,7 +189,11 @@ class Sizer:
         with twin_of(self._function, room.models) as twin:
             if appended_pending(twin):
                 forget_pending(twin)
-            needed = probe.need(work, width, width if isinstance(twin, OneShotAcquisitionFunction) else 1, steep=steep)
+            if steep and not isinstance(twin, OneShotAcquisitionFunction):
+                needed = _doubling_need(probe, work, width, room.budget)
+            else:
+                needed = probe.need(work, width, width if isinstance(twin, OneShotAcquisitionFunction) else 1)
+        self._widest_that_fits = max(self._widest_that_fits, width)
         if needed > room.budget or was_stopped:
             raise room.refuse(
                 needed if needed > room.budget else 2 * room.budget, _SUBSETS_REMEDY if steep else _REMEDY
@@ -198,6 +206,21 @@ class Sizer:
             if with_gradient and values.requires_grad:
                 torch.autograd.grad(values.sum(), X, allow_unused=True)
         return values.shape
+
+
+def _doubling_need(probe: Probe, work: Callable[[int], None], width: int, budget: int) -> int:
+    """Bound the peak at `width` of work that about doubles with each point, adding points while they fit."""
+    base, q = probe.peak(lambda: None), 0
+    peak = base
+    while q < width and base + _LEAST_GROWTH * (peak - base) <= budget:
+        try:
+            peak = probe.peak(functools.partial(work, q + 1))
+        except MemoryBudgetError as error:
+            peak, q = (error.needed, 1) if q == 0 else (peak, q)
+            break
+        if base + (peak - base) * _MOST_GROWTH ** min(width - (q := q + 1), 100) <= budget:
+            break
+    return int(base + (peak - base) * _MOST_GROWTH ** min(width - q, 100))
 
 
 def needs_gradient(X: Tensor) -> bool:

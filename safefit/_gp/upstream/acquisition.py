@@ -94,7 +94,7 @@ class _ShareModels(Borrow):
         self.rebound: list[tuple[dict[str, Any], str]] = []
 
     def replaces(self, item: object) -> bool:
-        is_samples = type(item) is Tensor and item.numel() > _LARGEST_COUNTER and not item.requires_grad
+        is_samples = isinstance(item, Tensor) and item.numel() > _LARGEST_COUNTER and not item.requires_grad
         return id(item) in self._shared or is_samples
 
     def replace(self, item: object) -> object:
