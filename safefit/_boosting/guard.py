@@ -1,6 +1,6 @@
 """The callback that counts rounds, and holds trees of unknown size to the budget."""
 
-import re
+import json
 
 from xgboost import Booster
 from xgboost.callback import TrainingCallback
@@ -13,16 +13,15 @@ from safefit._core.memory.host import HOST
 from safefit._core.memory.sizes import format_bytes
 from safefit._core.run import Run
 
-_MAX_LEAVES = re.compile(r'"max_leaves":\s*"(\d+)"')
 _NEXT_ROUND = 1.5  # Room is kept for a round this many times as large as the last.
 
 
 class Guard(TrainingCallback):
     """Counts the rounds in `run` and, if there is a `room`, keeps them inside it. It must be the first callback.
 
-    Where the largest round would not fit, `max_leaves` is set to what would. A tree that stays below that number is
-    the tree that would have grown without it. One that reaches it is not, so the attempt ends in the room's refusal.
-    A fit that is merely running out of room ends between two rounds, with a warning.
+    Where the largest round would not fit, `max_leaves` is set to what would, or `max_depth` for "exact". A tree that
+    stays below that bound is the tree that would have grown without it. One that reaches it is not, so the attempt
+    ends in the room's refusal. A fit that is merely running out of room ends between two rounds, with a warning.
 
     Args:
         taken: The trees that the fit starts with.
@@ -47,7 +46,8 @@ class Guard(TrainingCallback):
     def before_training(self, model: Booster) -> Booster:
         """Start afresh, as each fold of a cross-validation does."""
         self._taken, self._run.steps = self._at_first
-        self._histograms = self._unmeasured = self._last_bytes = self._last_leaves = self._own_max_leaves = 0
+        self._histograms = self._unmeasured = self._last_bytes = self._last_leaves = 0
+        self._uncapped: dict[str, int] = {}  # During a round that is capped, the parameters as they were.
         self._allowed: int | None = None  # The leaves for a round that has to be measured as soon as it ends.
         return model
 
@@ -66,11 +66,10 @@ class Guard(TrainingCallback):
     def after_iteration(self, model: Booster, epoch: int, evals_log: EvalsLog) -> bool:
         self._unmeasured += 1
         if (room := self._room) and (allowed := self._allowed):
-            is_capped = allowed < room.most_leaves
-            if is_capped:
-                _cap(room, model, self._own_max_leaves, room.route.cache or DEFAULT_CACHE)
-            is_measured = self._measure(room, model)
-            was_held_back = is_capped and self._last_leaves >= allowed and not 0 < self._own_max_leaves <= allowed
+            if was_capped := bool(self._uncapped):
+                model.set_param(self._uncapped)
+            self._uncapped, is_measured = {}, self._measure(room, model)
+            was_held_back = was_capped and self._last_leaves >= allowed
             if was_held_back or not is_measured or not self._has_room(room, 0):
                 self._look_for_room(room, epoch, allowed + 1 if was_held_back else self._last_leaves)
                 raise room.refusal()
@@ -91,20 +90,31 @@ class Guard(TrainingCallback):
         self._allowed = None
         if self._has_room_for_largest(room):
             return True
-        allowed, trees = room.leaves_allowed(self._taken, self._histograms), room.fit.trees
+        allowed = room.leaves_allowed(self._taken, self._histograms)
         is_capped = allowed < room.most_leaves
-        is_cramped = is_capped and (allowed <= max(2, self._last_leaves) or not trees.has_histograms)
+        is_cramped = is_capped and allowed <= max(2, self._last_leaves)
         if is_cramped or not self._has_room(room, int(_NEXT_ROUND * self._last_bytes)):
             self._look_for_room(room, epoch, max(3, self._last_leaves + 1))
             if self.roomier or not self.outgrown_at:
                 raise room.refusal()
             self.outgrown_at = None
             return False
-        if is_capped:  # A callback may have set its own.
-            self._own_max_leaves = own = int(_MAX_LEAVES.findall(_boosters(model)[0].save_config())[0])
-            _cap(room, model, min(allowed, own or allowed), min(allowed, room.route.cache or DEFAULT_CACHE))
+        if is_capped:
+            self._cap(room, model, allowed)
         self._allowed = allowed
         return True
+
+    def _cap(self, room: Room, model: Booster, leaves: int) -> None:
+        """Hold the next round to this many leaves, unless a callback has set a bound of its own that does."""
+        trees = room.fit.trees
+        current: dict[str, str] = {}
+        json.loads(_boosters(model)[0].save_config(), object_hook=current.update)
+        name, bound = ("max_leaves", leaves) if trees.has_histograms else ("max_depth", leaves.bit_length() - 1)
+        if trees.has_histograms and trees.given_cache is None:
+            model.set_param("max_cached_hist_node", str(min(leaves, room.route.cache or DEFAULT_CACHE)))
+        if not 0 < int(current[name]) <= bound:
+            self._uncapped = {name: int(current[name])}
+            model.set_param(name, str(bound))
 
     def _has_room_for_largest(self, room: Room) -> bool:
         """Tell whether the next round fits whatever it grows, if those that were not measured grew all they could."""
@@ -144,10 +154,6 @@ class Guard(TrainingCallback):
         remaining = 1 if room.fit.trees.may_stop else self._rounds - epoch - 1
         model = min(room.fit.largest_model(), self._taken.total + remaining * self._last_bytes)
         self.roomier = room.roomier(min(leaves, room.most_leaves), model) if self._retries else None
-
-
-def _cap(room: Room, model: Booster, leaves: int, cache: int) -> None:
-    model.set_param({"max_leaves": leaves, "max_cached_hist_node": room.fit.trees.given_cache or cache})
 
 
 def _boosters(model: Booster) -> list[Booster]:

@@ -52,11 +52,23 @@ def test_small_trees_are_not_refused_because_large_ones_would_not_fit(parameters
     assert '"max_leaves":"0"' in ours.get_booster().save_config()
 
 
+def test_exact_trees_are_held_by_their_depth():
+    inputs, targets = table(20_000, 3)
+    parameters = SMALL | {"tree_method": "exact", "max_depth": 20, "n_estimators": 2, "gamma": 0.1}
+    ours, easy = safefit.XGBRegressor(memory_limit="12MiB", **parameters), np.sign(inputs).sum(1)
+    assert_same_trees(ours.fit(inputs, easy), xgboost.XGBRegressor(**parameters).fit(inputs, easy))
+    assert '"max_depth":"20"' in ours.get_booster().save_config()
+    with pytest.raises(safefit.MemoryBudgetError, match="Lower max_depth"):
+        ours.set_params(gamma=1e9).fit(inputs, targets)  # It is pruned only after it has grown.
+
+
 def test_many_classes_are_charged_for_the_trees_that_they_grow():
     inputs, classes = X[:400, :3], np.arange(400) % 100
     ours = safefit.XGBClassifier(memory_limit="16MiB", **SMALL)
-    assert "under a guard" in safefit.plan(ours, inputs, classes).details
+    assert "guard" not in safefit.plan(ours, inputs, classes).details  # The classes share each row's Hessian.
     assert_same_trees(ours.fit(inputs, classes), xgboost.XGBClassifier(**SMALL).fit(inputs, classes))
+    assert sum(leaves(ours)) <= 4 * (100 + 2 * 400)
+    assert "under a guard" in safefit.plan(ours.set_params(min_child_weight=0), inputs, classes).details
 
 
 @pytest.mark.parametrize(
@@ -162,6 +174,7 @@ def test_the_survey_counts_the_bins_that_xgboost_makes(seed, max_bin, chunk_byte
     given = scipy.sparse.csr_array(np.nan_to_num(values)) if is_sparse else values
     shape = survey.counted(TableSource(given, values[:, 0], False), max_bin, None, 4 * chunk_bytes, "q" * 11 + "c")
     distinct = [min(max_bin, len(np.unique(column[~np.isnan(column)]))) for column in values.T[:11]]
-    assert (shape.distinct.tolist(), shape.levels) == ([*distinct, 0], {11: np.nanmax(values[:, 11]) + 1})
-    np.testing.assert_array_equal(shape.counts, (~np.isnan(values)).sum(0))
+    found = np.repeat(np.column_stack([shape.counts, shape.distinct]), shape.repeats, 0)
+    assert sorted(map(tuple, found)) == sorted(zip((~np.isnan(values)).sum(0), [*distinct, 0], strict=True))
+    assert shape.levels == {11: np.nanmax(values[:, 11]) + 1}
     assert len(xgboost.QuantileDMatrix(values[:, :11], max_bin=max_bin).get_quantile_cut()[1]) - 11 <= sum(distinct)

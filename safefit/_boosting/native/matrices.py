@@ -41,7 +41,8 @@ def is_quantised(matrix: DMatrix) -> bool:
 
 def bounded_shape(matrix: DMatrix, max_bin: int) -> Shape:
     """Bound a matrix's bins without reading its values. Those of a quantised one are known."""
-    shape = survey.worst_case(cast(Source, MatrixSource(matrix)), max_bin)._replace(chunkable=False, form="matrix")
+    shape = survey.worst_case(cast(Source, MatrixSource(matrix)), max_bin, matrix.num_nonmissing())
+    shape = shape._replace(chunkable=False, form="matrix")
     if not is_quantised(matrix):
         return shape
     bins = np.diff(matrix.get_quantile_cut()[0]).astype(np.int64)

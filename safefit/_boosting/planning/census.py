@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse
 
+_MIXER = 0x2545F4914F6CDD1D  # Products with it wrap around, so that three numbers make one key.
+
 
 class Census:
     """Counts values, runs of equal values, and distinct values up to `max_bin`.
@@ -14,7 +16,6 @@ class Census:
         most_known: How many distinct values may be remembered. Beyond that, every column is taken to fill its bins.
 
     Attributes:
-        counts: The values of each column that are not missing.
         levels: One more than the highest code of each categorical column.
         longest_row: The most values in one row.
     """
@@ -24,31 +25,41 @@ class Census:
     ) -> None:
         self._max_bin, self._most_known, self._missing = max_bin, most_known, missing
         self._categorical = list(categorical)
-        self.counts, self._runs = np.zeros(columns, np.int64), np.zeros(columns, np.int64)
+        self._counts, self._runs = np.zeros(columns, np.int64), np.zeros(columns, np.int64)
         self.levels, self.longest_row = np.ones(len(categorical), np.int64), 0
         self._is_open = np.ones(columns, bool)  # Whether a numeric column has shown fewer values than it has bins.
         self._is_open[self._categorical] = False
         self._known = np.empty(0, np.int64)  # A column's position in the upper half, and a value's bits in the lower.
 
-    @property
-    def distinct(self) -> np.ndarray:
-        known = np.bincount(self._known >> 32, minlength=len(self.counts))
-        distinct = np.where(self._is_open, known, np.minimum(self.counts, self._max_bin)).clip(1)
-        distinct[self._categorical] = 0
-        return distinct
+    def kinds_of_column(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Give the values, bins and runs of each kind of column, and how many columns are of that kind.
 
-    @property
-    def runs(self) -> np.ndarray:
-        return np.where(self._is_open, np.where(self.distinct > 1, self._runs, 1), self.counts)
+        A wide sparse table has few kinds, and the plan's arithmetic then takes neither time nor memory.
+        """
+        used = np.flatnonzero(self._counts)
+        counts, is_open, owners = self._counts[used], self._is_open[used], self._known >> 32
+        known = np.searchsorted(owners, used, "right") - np.searchsorted(owners, used)
+        distinct = np.where(is_open, known, np.minimum(counts, self._max_bin)) * ~np.isin(used, self._categorical)
+        runs = np.where(is_open, np.where(distinct > 1, self._runs[used], 1), counts)
+        _, first, repeats = np.unique(
+            (counts * _MIXER + runs) * _MIXER + distinct, return_index=True, return_counts=True
+        )
+        empty = len(self._counts) - len(used)
+        return (
+            np.append(counts[first], 0),
+            np.append(distinct[first], 1),
+            np.append(runs[first], 0),
+            np.append(repeats, empty),
+        )
 
     def add_dense(self, block: np.ndarray) -> None:
         """Count rows of float32."""
         absent = self._absent(block)
         if absent.any():
-            self.counts += len(block) - absent.sum(0, np.int32)
+            self._counts += len(block) - absent.sum(0, np.int32)
             self.longest_row = max(self.longest_row, block.shape[1] - int(absent.sum(1, np.int32).min()))
         else:
-            self.counts += len(block)
+            self._counts += len(block)
             self.longest_row = block.shape[1]
         if self._categorical:
             self._add_codes(np.where(absent[:, self._categorical], 0, block[:, self._categorical]).max(0))
@@ -67,7 +78,7 @@ class Census:
         lengths = np.diff(block.indptr) - np.diff(np.searchsorted(np.flatnonzero(~present), block.indptr))
         self.longest_row = max(self.longest_row, int(lengths.max()))
         columns, values = block.indices[present], values[present]
-        np.add.at(self.counts, columns, 1)
+        np.add.at(self._counts, columns, 1)
         if self._categorical:
             self._add_codes(np.nan_to_num(block[:, self._categorical].max(0).toarray().ravel()))
         is_open = self._is_open[columns]

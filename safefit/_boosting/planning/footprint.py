@@ -12,12 +12,12 @@ from safefit._core.memory.sizes import KIB, MIB
 
 _FIXED = 4 * MIB
 _SLACK = 1.05
-_SPARSE_BELOW = 0.2  # A column with fewer values than this share is stored with row numbers.
+SPARSE_BELOW = 0.2  # A column with fewer values than this share is stored with row numbers.
 _HISTOGRAM_BIN = 16
 _REGROWTH_HOLES = 40 * MIB  # The histograms share one array, whose smaller forms leave holes as it grows.
 _PAGES_AT_ONCE = 5  # Three are fetched ahead.
 _LEVEL_BYTES = 160  # A category's name and code, in the matrix, in the booster and in its saved form.
-_WEIGHT_BYTES = 40  # Of a linear booster, with its saved form.
+_WEIGHT_BYTES = 32  # Of a linear booster, with its saved form.
 DEFAULT_CACHE = 2**16
 
 
@@ -26,6 +26,7 @@ class Shape(NamedTuple):
 
     Attributes:
         counts: The values in each column that are not missing.
+        repeats: How many columns each entry of `counts`, `distinct` and `runs` stands for.
         bins: Over all columns.
         widest_column: The most bins in one column.
         longest_row: The most values in one row that are not missing.
@@ -37,7 +38,7 @@ class Shape(NamedTuple):
         device_values: For data that is on a GPU already, the values in its largest batch.
         kept_bytes: What reading it holds until the fit ends.
         levels: The number of categories in each categorical column, by position.
-        distinct: The bins of each numeric column, where they were counted.
+        distinct: The bins of each numeric column, where they were counted. A categorical one has 0.
         runs: How often each column's value changes from one row to the next, where that was counted.
         in_batches: Whether the caller hands it over in batches, whose size is theirs to choose.
         form: "table", or what the caller has made of it already: a "matrix" of its values, or a "quantised" one.
@@ -58,16 +59,17 @@ class Shape(NamedTuple):
     levels: Mapping[int, int] = {}
     distinct: np.ndarray | None = None
     runs: np.ndarray | None = None
+    repeats: np.ndarray | int = 1
     in_batches: bool = False
     form: Literal["table", "matrix", "quantised"] = "table"
 
     @property
     def columns(self) -> int:
-        return len(self.counts)
+        return self._sum(np.ones_like(self.counts))
 
     @property
     def values(self) -> int:
-        return int(self.counts.sum())
+        return self._sum(self.counts)
 
     @property
     def is_dense(self) -> bool:
@@ -78,9 +80,9 @@ class Shape(NamedTuple):
         width = 1 if widest_column <= 2**8 else 2 if widest_column <= 2**16 else 4
         if self.is_dense:
             return 8 * self.rows + 2 * width * self.values
-        sparse = self.counts < _SPARSE_BELOW * self.rows
-        slots = int(np.where(sparse, self.counts, self.rows).sum())
-        row_numbers = 8 if sparse.any() or not self.counted else 0
+        sparse = self.counts < SPARSE_BELOW * self.rows
+        slots = self._sum(np.where(sparse, self.counts, self.rows))
+        row_numbers = 8 if self._sum(sparse) or not self.counted else 0
         return int(8 * self.rows + 4 * self.values + slots * (width + row_numbers + 1 / 8))
 
     def sketch_bytes(self, max_bin: int) -> int:
@@ -91,7 +93,7 @@ class Shape(NamedTuple):
         """
         counts = self.counts
         step = 8 * np.minimum(max_bin, counts)
-        levels, limit = np.ones(self.columns, np.int8), np.minimum(counts, step + 1)
+        levels, limit = np.ones_like(counts), np.minimum(counts, step + 1)
         while (is_short := limit << levels < counts).any():
             levels += is_short
             limit = np.minimum(counts, levels * step + 1)
@@ -99,12 +101,12 @@ class Shape(NamedTuple):
         levels = levels if self.distinct is None else np.where(self.distinct < max_bin, 1, levels)
         summaries = np.where(runs > 2 * limit, 16 * limit * (levels + 5), 16 * limit + 12 * runs)
         sizes = summaries + 16 * (np.minimum(counts, step) + np.minimum(counts, max_bin))
-        return int(sizes.sum() - sizes[list(self.levels)].sum() * self.counted) + 512 * self.columns
+        return self._sum(512 + (sizes if self.distinct is None else sizes * (self.distinct > 0)))
 
     def with_max_bin(self, max_bin: int) -> "Shape":
         """Bound the bins that a lower `max_bin` would leave. Categories keep one each."""
         distinct = np.minimum(max_bin, self.counts if self.distinct is None else self.distinct)
-        return self._replace(bins=min(self.bins, int(distinct.sum()) + sum(self.levels.values())))
+        return self._replace(bins=min(self.bins, self._sum(distinct) + sum(self.levels.values())))
 
     def share(self, fraction: float) -> "Shape":
         """Estimate the shape of this fraction of the rows."""
@@ -113,6 +115,9 @@ class Shape(NamedTuple):
         return self._replace(
             rows=rows, counts=counts, size=int(self.size * fraction), whole_bytes=whole_bytes, runs=None
         )
+
+    def _sum(self, by_column: np.ndarray) -> int:
+        return int((by_column * self.repeats).sum())
 
 
 class Route(NamedTuple):
@@ -146,7 +151,7 @@ class Footprint:
     """What one fit takes on each route. Training data is first among the shapes."""
 
     def __init__(self, shapes: Sequence[Shape], trees: TreeParams) -> None:
-        self.shapes, self.trees, self.train = shapes, trees, shapes[0]
+        self.shapes, self.trees, self.train = shapes, trees._replace(rows=shapes[0].rows), shapes[0]
         is_sketched = trees.has_histograms and not self.train.device_values and self.train.form != "quantised"
         self._sketch = self.train.sketch_bytes(trees.max_bin) if is_sketched else 0
         self._quantised = [shape.quantised_bytes(self.train.widest_column) for shape in shapes]
@@ -219,8 +224,10 @@ class Footprint:
         own = plain if shape.form == "table" else 0
         if index or route.on_gpu:
             return own
+        if trees.method == "approx" and trees.constant_hessian:
+            return own + quantised + per_bin
         # A second copy is sorted by column, and "approx" quantises again in each round while the last result is held.
-        by_column = int(1.25 * plain) + 16 * (trees.threads + 1) * shape.columns
+        by_column = int(1.25 * plain) + (64 + 16 * trees.threads) * shape.columns
         return own + by_column + (2 * (quantised + per_bin) if trees.method == "approx" else 0)
 
     def _rows(self, route: Route) -> int:

@@ -178,8 +178,11 @@ class Ladder:
         if self._is_surveyed:
             return
         self._is_surveyed = True
+        # Where even that would pass the limit, the bounds have to do.
+        survey_bytes = max(shape.held_bytes + survey.bytes_by_columns(shape) for shape in self.shapes)
         try:
-            self.shapes = self._counted_shapes(min(_SURVEY_CHUNK, chunk_bytes_for(self.budget.host)))
+            if survey_bytes < self._ceiling.host:
+                self.shapes = self._counted_shapes(min(_SURVEY_CHUNK, chunk_bytes_for(self.budget.host)))
         except (TypeError, ValueError) as error:
             if self.data.streamed:
                 raise

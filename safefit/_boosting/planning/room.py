@@ -46,7 +46,8 @@ class Room:
             own = grown.total if trees.vector_leaves else grown.resident
             return max(histograms, self.histograms(leaves)) + taken.resident + own > self.size
 
-        return bisect.bisect(range(1, self.most_leaves + 1), False, key=is_too_many)
+        allowed = bisect.bisect(range(1, self.most_leaves + 1), False, key=is_too_many)
+        return allowed if trees.has_histograms or allowed in (0, self.most_leaves) else 1 << allowed.bit_length() - 1
 
     def roomier(self, leaves: int, model: int) -> Route | None:
         """Find the leanest route, if that is another, and has room for trees of this many leaves and these bytes."""

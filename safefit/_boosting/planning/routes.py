@@ -90,7 +90,7 @@ def choose(fit: Footprint, budget: Budget, below: Route | None = None, retries: 
 def least_bytes(fit: Footprint, route: Route) -> int:
     """Estimate the peak with the smallest trees that a guard could hold the fit to."""
     trees = fit.trees
-    leaves = 3 if trees.has_histograms else trees.leaves(fit.train.rows)
+    leaves = min(4, trees.leaves(fit.train.rows))
     stumps = trees.round_of(2).total * (1 if trees.may_stop else trees.rounds)
     model = trees.base.total + max(stumps, trees.round_of(leaves).resident)
     return max(fit.building(route), fit.growing(route) + fit.histograms(route, leaves) + model)

@@ -1,6 +1,7 @@
 """What a plan needs to know: of the estimator's parameters, and of the data from its shape or from one pass."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from xgboost import Booster
 
 from safefit._boosting.data.sources import BatchSource, Source
 from safefit._boosting.planning.census import Census
-from safefit._boosting.planning.footprint import Shape
+from safefit._boosting.planning.footprint import SPARSE_BELOW, Shape
 from safefit._boosting.planning.trees import Bytes, TreeParams, bytes_of_file
 from safefit._boosting.upstream import (
     BaseModel,
@@ -31,6 +32,7 @@ _MINIMA = {"max_bin": 2, "max_depth": 0, "max_leaves": 0, "num_parallel_tree": 1
 _ROWS_PER_HESSIAN = {"reg:squarederror": 1, "binary:logistic": 2, "multi:softprob": 2, "multi:softmax": 2}
 _INHERITED = "max_depth", "max_leaves", "max_bin", "grow_policy", "min_child_weight", "num_parallel_tree", "num_class"
 _PARTS_OF_A_MODEL = 16
+_LEAST_SPARSE_BYTES = 9  # For each value, in the size of a source.
 
 
 def tree_params(
@@ -47,12 +49,15 @@ def tree_params(
     outputs *= np.size(given.get("quantile_alpha", 0.5))
     threads = int(given["n_jobs"] if "n_jobs" in given else given.get("nthread", 0))
     rows_per_hessian = 0 if weighted else _ROWS_PER_HESSIAN.get(str(objective), 0)
+    leaf_rows = (
+        float(given.get("min_child_weight", 1)) * rows_per_hessian / max(1, float(given.get("scale_pos_weight", 1)))
+    )
     trees = TreeParams(
         method=method,
         max_depth=int(given.get("max_depth", 6)),
         max_leaves=0 if method == "exact" else int(given.get("max_leaves", 0)),
         loss_guided=given.get("grow_policy") in ("lossguide", 1),
-        min_leaf_rows=max(1, float(given.get("min_child_weight", 1)) * rows_per_hessian),
+        min_leaf_rows=max(1, leaf_rows),
         max_bin=int(given.get("max_bin", 256)),
         targets=targets,
         outputs=outputs,
@@ -64,6 +69,8 @@ def tree_params(
         may_stop="early_stopping_rounds" in given or bool(given.get("callbacks")),
         threads=threads if threads > 0 else _default_threads(),
         given_cache=int(given["max_cached_hist_node"]) if "max_cached_hist_node" in given else None,
+        constant_hessian=objective in ("", "reg:squarederror"),
+        shared_hessian=leaf_rows >= 1 and (str(objective).startswith("multi:") or classes > 2),
         count_name="num_parallel_tree"
         if estimator.get_num_boosting_rounds() == 1 and not is_forest(estimator)
         else "n_estimators",
@@ -71,11 +78,21 @@ def tree_params(
     return trees._replace(base=_bytes_of(base, trees))
 
 
-def worst_case(source: Source, max_bin: int) -> Shape:
-    """Bound a data set's values and bins without reading it. Most fits are well inside their budget even so."""
-    levels = dict(enumerate(map(len, source.categories.values())))
-    bins = source.columns * min(source.rows, max_bin)
-    return _shape(source, np.full(source.columns, source.rows), bins, max_bin, levels)
+def worst_case(source: Source, max_bin: int, values: int | None = None) -> Shape:
+    """Bound a data set's values and bins without reading it. Most fits are well inside their budget even so.
+
+    Args:
+        values: How many are not missing, if that is known.
+    """
+    rows, columns, levels = source.rows, source.columns, dict(enumerate(map(len, source.categories.values())))
+    if values is None:
+        values = source.size // _LEAST_SPARSE_BYTES if is_sparse(source.X) else rows * columns
+    counts, repeats = [rows], [columns]
+    if (full := int(values / (SPARSE_BELOW * max(1, rows))) + 1) < columns:
+        # They take most where they are spread evenly, or just fill some columns enough to be stored densely.
+        counts, repeats = [math.ceil(SPARSE_BELOW * rows), values // (columns - full) + 1], [full, columns - full]
+    shape = _shape(source, np.array(counts), min(values + columns, columns * min(rows, max_bin)), max_bin, levels)
+    return shape._replace(repeats=np.array(repeats))
 
 
 def unread(table: Table, max_bin: int) -> Shape:
@@ -125,9 +142,15 @@ def counted(
         else:
             census.add_dense(np.stack(list(columns_of(chunk.X))).T)
     assert census is not None
-    distinct, levels = census.distinct, dict(zip(categorical, census.levels.tolist(), strict=True)) | named
-    shape = _shape(source, census.counts, int(distinct.sum()), int(distinct.max()), levels)
-    return shape._replace(longest_row=census.longest_row, counted=True, distinct=distinct, runs=census.runs)
+    counts, distinct, runs, repeats = census.kinds_of_column()
+    levels = dict(zip(categorical, census.levels.tolist(), strict=True)) | named
+    shape = _shape(source, counts, int(distinct @ repeats), int(distinct.max()), levels)
+    return shape._replace(longest_row=census.longest_row, counted=True, distinct=distinct, runs=runs, repeats=repeats)
+
+
+def bytes_by_columns(shape: Shape) -> int:
+    """Bound what `counted` holds for the columns of a data set."""
+    return 24 * shape.columns + 96 * min(shape.columns, shape.values)
 
 
 def _shape(source: Source, counts: np.ndarray, bins: int, widest_column: int, levels: dict[int, int]) -> Shape:
@@ -141,7 +164,7 @@ def _shape(source: Source, counts: np.ndarray, bins: int, widest_column: int, le
         size=source.size,
         whole_bytes=source.whole_bytes,
         held_bytes=source.held_bytes,
-        kept_bytes=getattr(source, "kept_bytes", 0),
+        kept_bytes=source.kept_bytes,
         levels=levels,
         in_batches=isinstance(source, BatchSource),
     )

@@ -25,13 +25,14 @@ class Bytes(NamedTuple):
         return Bytes(self.resident + times * other.resident, self.saving + times * other.saving)
 
 
-_TREE, _NODE, _OUTPUT = Bytes(KIB, 11 * KIB // 2), Bytes(100, 200), Bytes(16, 24)
+_TREE, _NODE, _OUTPUT = Bytes(KIB, 11 * KIB // 2), Bytes(100, 240), Bytes(16, 24)
 # A categorical split holds a bit for each level, and is saved as a list of the levels that go right.
 _EIGHT_LEVELS, _LISTED_LEVEL = Bytes(2, 2), Bytes(0, 24)
 _SAVED_ONLY = 2  # Saving without loading takes this many times less.
 _SAVED_NODE_BYTES = 34
 # An array of 32-bit integers in UBJSON, and its length. The last name is that of the segments of categorical splits.
 _ARRAY = re.compile(rb"(left_children|categories|categories_nodes)\[\$l#L(.{8})", re.DOTALL)
+_PARENTS = re.compile(rb"parents\[\$l#L(.{8})", re.DOTALL)
 
 
 class TreeParams(NamedTuple):
@@ -48,6 +49,9 @@ class TreeParams(NamedTuple):
         objective_bytes: What the objective and the weights take for a row, beyond a gradient.
         may_stop: Whether it may end before `rounds`.
         given_cache: The user's `max_cached_hist_node`.
+        constant_hessian: Whether "approx" can keep its first quantiles.
+        shared_hessian: Whether a row's Hessians add up to 2 at the most, as those of a softmax do.
+        rows: Of the training set.
         count_name: What the caller knows the number of trees as.
         base: The trees of the `xgb_model` that the fit goes on from.
         boosters: How many train side by side on data of the same size, as folds do.
@@ -70,6 +74,9 @@ class TreeParams(NamedTuple):
     may_stop: bool
     threads: int
     given_cache: int | None
+    constant_hessian: bool = False
+    shared_hessian: bool = False
+    rows: int = 0
     count_name: str = "n_estimators"
     base: Bytes = Bytes()
     boosters: int = 1
@@ -102,8 +109,10 @@ class TreeParams(NamedTuple):
     def round_of(self, leaves: int, levels: int = 0) -> Bytes:
         """Size a round whose trees all have this many leaves, and split only on a column with this many levels."""
         count = self.per_round * self.boosters
-        bits = count * (leaves - 1) * levels
-        size = self.bytes_of(count, count * (2 * leaves - 1), bits, bits)
+        splits = count * (leaves - 1)
+        if self.shared_hessian and self.rows:  # Each leaf of each class needs its `min_child_weight` out of that sum.
+            splits = min(splits, self.parallel * self.boosters * int(4 * self.rows / self.min_leaf_rows))
+        size = self.bytes_of(count, count + 2 * splits, splits * levels, splits * levels)
         return size if self.returns_model else Bytes(size.resident)
 
     def cost_of_measuring(self, trees: Booster, levels: Mapping[int, int]) -> int:
@@ -117,14 +126,26 @@ class TreeParams(NamedTuple):
         return size.resident + size.saving // _SAVED_ONLY
 
     def measured(self, saved: bytes | bytearray, levels: int) -> tuple[Bytes, int]:
-        """Size the trees of a booster in UBJSON, and count the leaves of the largest."""
+        """Size the trees of a booster in UBJSON, and count the leaves of the largest.
+
+        "exact" takes no `max_leaves`, and is held by its depth. So it counts as having all that its depth allows.
+        """
         lengths: dict[bytes, list[int]] = {b"left_children": [], b"categories": [], b"categories_nodes": []}
         for name, length in _ARRAY.findall(saved):
             lengths[name].append(int.from_bytes(length))
         nodes, listed, splits = lengths.values()
-        return self.bytes_of(len(nodes), sum(nodes), sum(splits) * levels, sum(listed)), (
-            max(nodes, default=0) + 1
-        ) // 2
+        leaves = (max(nodes, default=0) + 1) // 2
+        if self.method == "exact":
+            leaves = 2 ** max((_depth(saved, array) for array in _PARENTS.finditer(saved)), default=0)
+        return self.bytes_of(len(nodes), sum(nodes), sum(splits) * levels, sum(listed)), leaves
+
+
+def _depth(saved: bytes | bytearray, array: re.Match[bytes]) -> int:
+    """Find a tree's depth from its array of parents. It grew level by level, so its last node is on the lowest."""
+    node, depth = int.from_bytes(array[1]) - 1, 0
+    while node:
+        node, depth = int.from_bytes(saved[(at := array.end() + 4 * node) : at + 4]), depth + 1
+    return depth
 
 
 def bytes_of_file(size: int) -> Bytes:
