@@ -127,6 +127,12 @@ def test_libraries_that_are_imported_later_are_served_and_none_is_imported_for_t
     import xgboost
     model = xgboost.XGBRFClassifier(n_estimators=2).fit([[0.0], [1.0]], [0, 1])
     print(safefit.report(model).limit_bytes <= 2**30, "torch" not in sys.modules)
+    import gpytorch, torch
+    class Plain(gpytorch.models.ExactGP):
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(x[:, 0], gpytorch.kernels.RBFKernel()(x))
+    safefit.sample(Plain(torch.rand(3, 1), torch.rand(3), gpytorch.likelihoods.GaussianLikelihood()), torch.rand(4))
+    print("botorch" not in sys.modules)
     from botorch import fit_gpytorch_mll
     from tests.support import zoo
     print(safefit.report(fit_gpytorch_mll(zoo.build("single task")[1])).limit_bytes <= 2**30)
@@ -136,4 +142,4 @@ def test_libraries_that_are_imported_later_are_served_and_none_is_imported_for_t
     print("safefit" not in repr(xgboost.sklearn.__loader__))
     safefit.XGBRegressor(n_estimators=1).fit([[0.0], [1.0]], [0, 1])
     """
-    assert python(code).split() == ["True"] * 7
+    assert python(code).split() == ["True"] * 8

@@ -23,6 +23,8 @@ from safefit._gp.sampling.latent import StationaryLatent
 _MOST_FREQUENCIES, _FEWEST_FREQUENCIES, _BLOCK = 4096, 128, 256
 _MOST_SAMPLES, _MOST_POINTS_ON_HOST, _MOST_POINTS_ON_ACCELERATOR, _PROBES = 256, 512, 16384, 256
 _LAST_QUANTILE = 1e-9
+# Among six times as many points, the largest error was up to 1.5 times that among the probes.
+_UNSEEN = 2
 
 
 class Pathwise:
@@ -69,7 +71,7 @@ class Pathwise:
             floor = torch.finfo(exact.dtype).eps * float(latent.variance)
             deviations = (exact.diagonal() + job.latent_noise[member][index]).clamp(min=floor).sqrt()
             off.div_(deviations.outer(deviations))
-            found = float(off.square().mean().sqrt()), float(off.abs().max())
+            found = float(off.square().mean().sqrt()), _UNSEEN * float(off.abs().max())
             self.error = Error(*map(max, self.error, found))
 
     def colour(self, draws: Draws) -> None:

@@ -41,7 +41,7 @@ from safefit._torch.solves import chunked_solves
 _WHOLE_ROWS, _TINY_ROWS = 600, 1500
 # A generous count of the arrays of a joint covariance's size that a model makes. Some kernels make a few per column.
 _COPIES, _COPIES_PER_COLUMN = 24, 4
-_NOTICEABLE_JITTER = 2e-3
+_NOTICEABLE_JITTER = 5e-3
 _BACK_OFF = 0.6
 
 

@@ -15,6 +15,7 @@ from gpytorch import kernels
 from linear_operator.utils.warnings import NumericalWarning
 
 import safefit
+from benchmarks.budgets.variational_models import Deep
 from safefit._gp.sampling import anchors, exact, pathwise, sampler
 from safefit._gp.sampling.job import Job
 from tests.support import zoo
@@ -185,6 +186,18 @@ def test_a_posterior_that_samples_in_its_own_way_does_so_if_that_fits():
     assert not torch.equal(draws[0], draws[2])
     with pytest.raises(safefit.MemoryBudgetError, match="fewer points"):
         safefit.sample(model, points(5000), memory_limit="8M")
+
+
+def test_a_deep_gp_is_never_drawn_in_parts(monkeypatch):
+    """Each call draws its hidden layers anew, so tiles from several calls are no covariance."""
+    in_tiles(monkeypatch)
+    monkeypatch.setattr(exact.Exact, "planned", None)
+    model = Deep([2, 2], 4).double()
+    with torch.no_grad():
+        shape = model(points(9)).mean.shape  # This draws q(u).
+    draws = [safefit.sample(model, points(9), 2, generator=seeded()) for _ in range(2)]
+    assert draws[0].shape == (2, *shape)
+    assert torch.equal(*draws)
 
 
 @pytest.mark.parametrize(
