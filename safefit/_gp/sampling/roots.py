@@ -15,7 +15,10 @@ from safefit._gp.solvers.triangle import Triangle
 Panels = Callable[[slice], Callable[[slice], Tensor]]
 
 # Shares of the variance. The first is tried at once: a failure costs a whole factorisation.
-_LEVELS = {torch.float64: (1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1), torch.float32: (1e-4, 1e-3, 3e-3, 1e-2, 0.03, 0.1, 0.3, 1, 10)}
+_LEVELS = {
+    torch.float64: (1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1),
+    torch.float32: (1e-4, 1e-3, 3e-3, 1e-2, 0.03, 0.1, 0.3, 1, 10),
+}
 _NARROW, _SOLVE_ROWS = 128, 2048
 
 
