@@ -16,6 +16,8 @@ from safefit._core.reporting.progress import Progress
 from safefit._core.reporting.report import Report, attach
 from safefit._core.tracebacks import unpin
 
+_BRIEF_SECONDS = 0.05
+
 
 class Run:
     """A context manager around one fit. The code inside fills in what the report will say.
@@ -29,6 +31,7 @@ class Run:
         progress: The call's `progress` argument.
         steady: Whether memory changes slowly, so that it may be sampled less often.
         is_fit: A fit on an accelerator always ends with a full collection. Other calls collect when it pays.
+        watched: If False, memory is sampled only after `watch`, or once the steps have gone on for a while.
     """
 
     report: Report
@@ -44,8 +47,9 @@ class Run:
         progress: bool | str = False,
         steady: bool = False,
         is_fit: bool = True,
+        watched: bool = True,
     ) -> None:
-        self._steady, self._is_fit = steady, is_fit
+        self._steady, self._is_fit, self._is_watched = steady, is_fit, watched
         self.pool = pool
         self.budget = budget_in(pool, limit) if isinstance(limit, Limit) else limit
         self.strategy = self.details = ""
@@ -66,9 +70,15 @@ class Run:
         """Count one step or one evaluation of the loss."""
         self.steps += 1
         self.loss = loss
+        if (seconds := self._meter.seconds()) > _BRIEF_SECONDS:
+            self.watch()
         if loss is not None:
-            self._losses.add(self._meter.seconds(), loss)
+            self._losses.add(seconds, loss)
         self.show_progress()
+
+    def watch(self) -> None:
+        """Sample the memory from now on."""
+        self._meter.watch()
 
     def count_rows(self, total: int) -> None:
         """Make `steps` stand for rows, of which there are `total`."""
@@ -101,7 +111,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._already_handling = sys.exception()
-        self._meter = Meter(self.pool, self.budget if self.pool is HOST else None, self._steady)
+        self._meter = Meter(self.pool, self.budget if self.pool is HOST else None, self._steady, self._is_watched)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

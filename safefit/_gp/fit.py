@@ -102,7 +102,7 @@ def fit_gpytorch_mll(
             view, ranks, data_loader, memory_limit, saving, progress=progress, has_closure=closure is not None
         )
         with training.run as run, as_budget_error(run.pool), torch.enable_grad():
-            training.start()
+            training.start(prepared=False)
             fitted = _fit(view, training, request, question_of(request, view) if training.checkpointer.is_on else {})
             ranks.barrier()
     if run.status == "failed":
@@ -124,6 +124,7 @@ def _fit(view: ModelView, training: Training, request: Request, question: Questi
     run, is_default = training.run, not (request.routine or request.settings or request.closure)
     if view.custom_fit is not None:
         run.strategy = f"{type(view.model).__name__}.custom_fit"
+        training.prepare()
         with chunked_solves(view.device.type != "cpu"):
             return view.custom_fit(**request.for_custom_fit)
     # One by one, members take less memory and fewer steps. A plain list's may share parameters, and then cannot be.

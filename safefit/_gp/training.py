@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from gpytorch import Module as GPyTorchModule
+from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
@@ -26,8 +27,9 @@ from safefit._gp.loaders.batches import Batches, nan_policy_is_set, require_fini
 from safefit._gp.loaders.labels import require_labels
 from safefit._gp.loaders.targets import squeeze_stored_targets
 from safefit._gp.objective import ListObjective, Objective, UpstreamObjective
-from safefit._gp.upstream.caches import cast, drop_caches
-from safefit._gp.upstream.models import device_of, mll_for, training_tensors
+from safefit._gp.upstream.caches import DropCaches, cast, drop_caches
+from safefit._gp.upstream.parameters import own_parameters
+from safefit._gp.upstream.models import device_of, mll_for, stored_noise, training_tensors
 from safefit._gp.upstream.threads import evaluation_lock
 from safefit._gp.upstream.view import ModelView, view_of
 from safefit._gp.upstream.wrappers import keep_wrapper
@@ -66,7 +68,8 @@ class Training:
         budget = limit if ranks.size == 1 else self._agree_with_the_other_ranks(limit)
         self._networks = [part.network for part in view.parts if part.network is not None]
         models = [view.mll, view.model, *getattr(view.model, "models", ()), *self._networks]
-        self.run = Run(pool, budget, models=models, tidy=self._tidy, progress=ranks.is_main and progress)
+        self.run = Run(pool, budget, models=models, tidy=self._tidy, progress=ranks.is_main and progress, watched=False)
+        self._is_prepared = False
         self.objectives: dict[ModelView, Objective] = {}
         saves = ranks.broadcast(saving.path is not None)
         with as_budget_error(pool):
@@ -79,8 +82,8 @@ class Training:
             readers = {part.name: each.batches for part, each in self.objectives.items() if each.batches is not None}
             self.checkpointer = Checkpointer(view, self.run, ranks, self.loader, readers, saving, saves)
 
-    def start(self) -> None:
-        """Go back to any checkpoint, put the model in training mode, and drop its caches and its data's graphs."""
+    def start(self, prepared: bool = True) -> None:
+        """Go back to any checkpoint, and put the model in training mode. Unless told not to, `prepare` it too."""
         self.checkpointer.resume(lambda: self.upcast(self.view))
         for part in self.view.parts:
             if part.wrapper is not None or self.loader is not None:
@@ -89,7 +92,15 @@ class Training:
             squeeze_stored_targets(model)
         self.view.mll.train()
         self.ensure_training_mode()
-        drop_caches(self.view.mll, and_gradients=True)
+        if prepared or self.checkpointer.is_on or self.view.device.type != "cpu":
+            self.prepare()
+
+    def prepare(self) -> None:
+        """Watch the memory, and drop the model's caches and its data's graphs. A small fit on arrays needs neither."""
+        if not self._is_prepared:
+            self._is_prepared = True
+            self.run.watch()
+            drop_caches(self.view.mll, and_gradients=True)
 
     def ensure_training_mode(self) -> None:
         """Undo an `eval()`. A layer that the user has left in evaluation mode by itself stays so."""
@@ -154,13 +165,28 @@ class Training:
         self.checkpointer.close()
         while self.objectives:
             self.objectives.popitem()[1].close()
-        drop_caches(self.view.mll, and_gradients=True)
+        modules = [] if self._is_prepared else list(self.view.mll.modules())
+        if not modules or any(map(_may_hold_a_graph, modules)):
+            return drop_caches(self.view.mll, and_gradients=True)
+        # The walk through all that the model refers to would be a tenth of a small fit.
+        for module in modules:
+            DropCaches().tidy(module)
+            for parameter in own_parameters(module).values():
+                parameter.grad = None
 
 
 def ranks_for(mll: MarginalLogLikelihood, process_group: ProcessGroup | None) -> Ranks:
     """Join the other ranks. This comes before any check, so that they can be told of an error in the checks."""
     device = device_of(mll) if isinstance(mll, torch.nn.Module) else None
     return Ranks(process_group, device, recoverable=(NanError, NotPSDError))
+
+
+def _may_hold_a_graph(module: torch.nn.Module) -> bool:
+    """The libraries' own modules keep none outside their caches, unless their data came with one."""
+    if not type(module).__module__.startswith(("gpytorch.", "botorch.", "torch.")):
+        return True
+    data = [*training_tensors(module), stored_noise(module)] if isinstance(module, ExactGP | Likelihood) else ()
+    return any(tensor is not None and tensor.requires_grad for tensor in data)
 
 
 def _usable_loader(view: ModelView, loader: Loader | None) -> Loader | None:

@@ -20,9 +20,10 @@ class Meter:
         trim_before: Each time that a third of the way to this many bytes is gone, the pool is trimmed. The host's
             allocator leaves holes that count against a budget until they are handed back.
         steady: For work whose memory changes slowly, and whose threads each sample would hold up.
+        watched: If False, sampling begins only at `watch`. A fit of a few milliseconds would notice the thread.
     """
 
-    def __init__(self, pool: Pool, trim_before: int | None = None, steady: bool = False) -> None:
+    def __init__(self, pool: Pool, trim_before: int | None = None, steady: bool = False, watched: bool = True) -> None:
         self._longest_wait = _STEADY_SAMPLE_SECONDS if steady else _SAMPLE_SECONDS
         self._trim_before = math.inf if trim_before is None else trim_before
         self.pool = pool
@@ -32,8 +33,16 @@ class Meter:
         # Not an Event: the collector may call `stop` on the sampler's thread, while that holds the Event's own lock.
         self._running = threading.Lock()
         self._running.acquire()
-        self._sampler = threading.Thread(target=self._watch, name="safefit-meter", daemon=True)
-        self._sampler.start()
+        self._sampler: threading.Thread | None = None
+        if watched:
+            self.watch()
+
+    def watch(self) -> None:
+        """Begin to sample, unless that has begun."""
+        if self._sampler is None:
+            sampler = threading.Thread(target=self._watch, name="safefit-meter", daemon=True)
+            sampler.start()
+            self._sampler = sampler
 
     def seconds(self) -> float:
         return time.perf_counter() - self._started
@@ -48,7 +57,7 @@ class Meter:
         """Stop watching, and return the peak above the start."""
         self._running.release()
         # The cyclic collector can finish an abandoned loop on any thread, this one's own included.
-        if threading.current_thread() is not self._sampler:
+        if self._sampler is not None and threading.current_thread() is not self._sampler:
             self._sampler.join()
         return self.peak()
 

@@ -70,12 +70,14 @@ class Optimizer(Protocol):
         accepts: The `optimizer_kwargs` that it takes, or None for any.
         loss: For the report, how it computes the loss if that is not by the problem's objective.
         needs_restarts: False for one that gives way where others fail. It is tried before BoTorch's loop of attempts.
+        needs_autograd: False for one that can do without `Training.prepare`.
     """
 
     name: str
     accepts: tuple[str, ...] | None
     loss: str = ""
     needs_restarts: bool = True
+    needs_autograd: bool = True
 
     def applies(self, problem: Problem) -> bool:
         """Tell whether it is right for the problem. Under a process group, all ranks must get the same answer."""

@@ -26,6 +26,7 @@ def fit_with_retries(problem: Problem) -> None:
     """Fit, with BoTorch's restarts from the priors; then in float64; then keep the best stalled attempt."""
     if _fit_without_restarts(problem):
         return
+    problem.training.prepare()
     optimizer, view, attempts = next(applicable(problem)), problem.view, _Attempts(problem)
     check_settings(problem.settings, optimizer.accepts, optimizer.name)
     may_upcast = problem.objective is not None and view.can_upcast

@@ -63,6 +63,8 @@ def optimize(problem: Problem, only: Optimizer | None = None) -> object:
 
 def _run_first(problem: Problem, optimizers: Iterable[Optimizer]) -> Outcome:
     for optimizer in optimizers:
+        if optimizer.needs_autograd:
+            problem.training.prepare()
         try:
             with contextlib.suppress(GiveWay):
                 return optimizer.run(problem)

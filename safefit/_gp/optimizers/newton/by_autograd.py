@@ -35,7 +35,8 @@ _PASSES_A_STEP = 12
 _LARGEST_TO_MAKE_DENSE = 300
 # The graph of the gradient, and the passes through it, beside the memory of a plain evaluation.
 _GRAPHS = 3
-_SPARE_STEPS = 25
+# A step costs more than one of L-BFGS-B, so further starts are for the problems that took more than a few.
+_EASY_STEPS, _SPARE_STEPS = 12, 3
 
 
 class AutogradNewton(SmallNewton):
@@ -65,7 +66,7 @@ class AutogradNewton(SmallNewton):
         surface, needed = DenseSurface(mll, own), _GRAPHS * Dense(model).bytes * 8 / model.itemsize
         surface.chart = space
         check = Check(problem, model.size**2, needed / (8 * model.size**2))
-        return Batch(1, lambda _: surface, needed, _SPARE_STEPS, check)
+        return Batch(1, lambda _: surface, needed, lambda taken: _SPARE_STEPS * (taken - _EASY_STEPS), check)
 
 
 class DenseSurface(MemberSurface):

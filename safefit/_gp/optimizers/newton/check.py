@@ -53,10 +53,12 @@ class Check:
         mll, model, objective = self._problem.view.mll, self._problem.view.model, self._problem.objective
         if not self._is_direct:
             assert objective is not None
+            self._problem.training.prepare()
             return objective.evaluate({})
         with (
             evaluation_lock(),
             torch.no_grad(),
+            settings.debug(False),
             settings.fast_computations(False, False, False),
             settings.lazily_evaluate_kernels(False),
         ):

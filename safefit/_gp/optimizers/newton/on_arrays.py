@@ -21,7 +21,7 @@ _FEWEST_SPARE_STEPS, _MOST_SPARE_STEPS, _SPARE_ROW_STEPS = 30, 120, 12_000
 
 
 class ArrayNewton(SmallNewton):
-    loss = "closed form on arrays"
+    loss, needs_autograd = "closed form on arrays", False
 
     def applies(self, problem: Problem) -> bool:
         if not is_left_to_safefit(problem):
@@ -44,4 +44,4 @@ class ArrayNewton(SmallNewton):
 
         spare_steps = min(max(_SPARE_ROW_STEPS / rows, _FEWEST_SPARE_STEPS), _MOST_SPARE_STEPS)
         check = Check(problem, members * rows**2, 2 * first.inputs.matrices + 3 * columns)
-        return Batch(members, surface_of, HOST_SLACK * first.bytes, spare_steps, check)
+        return Batch(members, surface_of, HOST_SLACK * first.bytes, lambda _: spare_steps, check)

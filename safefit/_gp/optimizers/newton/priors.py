@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from safefit._gp.optimizers.newton.graphs import is_same
-from safefit._gp.optimizers.newton.space import Block, Chart, Space, as_array, bending
+from safefit._gp.optimizers.newton.space import Block, Chart, Space, as_array, BENDING
 from safefit._gp.optimizers.newton.trust_region import Array
 from safefit._gp.upstream.parameters import prior_transform
 from safefit._gp.upstream.threads import evaluation_lock
@@ -28,6 +28,27 @@ class Registered(NamedTuple):
     module: Module
     prior: priors.Prior
     closure: Callable[[Module], Tensor]
+
+
+class _Table:
+    """Minus the log density c + a log v + b log² v + p v + q v², for each coordinate with the value v."""
+
+    def __init__(self, coefficients: Array, is_log: np.ndarray) -> None:
+        constants, self._a, self._b, self._p, self._q = coefficients
+        self._constant, self._is_log, self._twice_b = float(constants.sum()), is_log, 2 * self._b
+        self._has_p, self._has_q = bool(coefficients[3:].any()), bool(self._q.any())
+
+    def loss(self, point: Array, values: Array) -> float:
+        loss = self._constant + (self._a + self._b * point) @ point
+        return loss + (self._p + self._q * values) @ values if self._has_p else loss
+
+    def derivatives(self, point: Array, values: Array, slopes: Array) -> tuple[Array, Array]:
+        """Compute the gradient and the diagonal curvature. `slopes` are those of the values by their coordinates."""
+        first, second = self._a + self._twice_b * point, self._twice_b
+        if self._has_p:
+            through_value = (self._p + 2 * self._q * values if self._has_q else self._p) * slopes
+            first, second = first + through_value, second + np.maximum(through_value, 0) * self._is_log
+        return first, second + 2 * self._q * slopes * slopes if self._has_q else second
 
 
 class Priors:
@@ -48,7 +69,7 @@ class Priors:
     def curvature(self, point: Array) -> Array:
         """Compute the second derivative of the priors in the `table` by each coordinate."""
         values = self._space.values_at(point)
-        return _derivatives(self.table, point, values, self._space.slopes(values), self._space.is_log)[1]
+        return _Table(self.table, self._space.is_log).derivatives(point, values, self._space.slopes(values))[1]
 
     def of_member(self, coordinates: np.ndarray, batch: tuple[int, ...], member: int) -> "MemberPriors":
         return MemberPriors(self._space, self.table, self.others, coordinates, batch, member)
@@ -92,13 +113,13 @@ class MemberPriors:
         member: int,
     ) -> None:
         self._space, self._coordinates, self._batch, self._member = space, coordinates, batch, member
-        self._table, self._is_log, self._others = table[:, coordinates], space.is_log[coordinates], others
-        self._constant, self._whole = float(self._table[0].sum()), space.start.copy()
+        self._table, self._others = _Table(table[:, coordinates], space.is_log[coordinates]), others
+        self._bending = BENDING * space.is_log[coordinates]
+        self._whole = space.start.copy()
         self._pending: list[tuple[Tensor, ...]] = []
 
     def loss(self, point: Array, values: Array) -> float:
-        _, of_log, of_log_squared, of_value, of_square = self._table
-        loss = self._constant + (of_log + of_log_squared * point) @ point + (of_value + of_square * values) @ values
+        loss = self._table.loss(point, values)
         if not self._others:
             return loss
         self._whole[self._coordinates] = point
@@ -113,18 +134,18 @@ class MemberPriors:
     def curvature(self, point: Array, chart: Chart) -> Array:
         """Compute the second derivative of the priors in the table by each coordinate."""
         values = chart.values_at(point)
-        return _derivatives(self._table, point, values, chart.slopes(values), self._is_log)[1]
+        return self._table.derivatives(point, values, chart.slopes(values))[1]
 
     def add_derivatives(self, point: Array, values: Array, slopes: Array, gradient: Array, curvature: Array) -> None:
-        """Add those at the point of the last `loss` to the likelihood's, and the `bending` of all but the table."""
+        """Add those at the point of the last `loss` to the likelihood's, and the BENDING of all but the table."""
         raw_slopes = self._space.raw_slopes(self._whole) if self._others else slopes
         for subject, copy, term in self._pending:
             if term.requires_grad and subject.requires_grad:
                 first, second = self._gauss_newton(subject, copy, term, raw_slopes)
                 gradient += first
                 curvature += second
-        first, second = _derivatives(self._table, point, values, slopes, self._is_log)
-        curvature.ravel()[:: len(point) + 1] += second + bending(gradient, self._is_log)
+        first, second = self._table.derivatives(point, values, slopes)
+        curvature.ravel()[:: len(point) + 1] += second + self._bending * np.abs(gradient)
         gradient += first
 
     def _term(self, module: Module, prior: priors.Prior, closure: Callable[[Module], Tensor]) -> tuple[Tensor, ...]:
@@ -156,13 +177,6 @@ def _jacobian(output: Tensor, entries: np.ndarray, inputs: list[Tensor]) -> Arra
             if found is not None:
                 row[edges[index] : edges[index + 1]] = as_array(found).ravel()
     return jacobian
-
-
-def _derivatives(table: Array, point: Array, values: Array, slopes: Array, is_log: np.ndarray) -> tuple[Array, Array]:
-    _, of_log, of_log_squared, of_value, of_square = table
-    through_value = (of_value + 2 * of_square * values) * slopes
-    curvature = 2 * (of_log_squared + of_square * slopes * slopes) + np.maximum(through_value, 0) * is_log
-    return of_log + 2 * of_log_squared * point + through_value, curvature
 
 
 def _gaussian(location: Array | float, scale: Array) -> Coefficients:

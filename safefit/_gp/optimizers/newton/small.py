@@ -10,15 +10,18 @@ import torch
 
 from safefit._core.backoff import is_out_of_memory
 from safefit._core.memory.host import HOST
+from safefit._core.memory.sizes import MIB
 from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
 from safefit._gp.optimizers.newton.check import Check
 from safefit._gp.optimizers.newton.priors import MemberPriors
 from safefit._gp.optimizers.newton.search import NAME, SETTINGS, Search
 from safefit._gp.optimizers.newton.space import Chart, Space
-from safefit._gp.optimizers.newton.starts import CLEARLY_BETTER, Challenger, Clues, further_starts
+from safefit._gp.optimizers.newton.starts import CLEARLY_BETTER, Challenger, Clues, Starts
 from safefit._gp.optimizers.newton.trust_region import Array, Breakdown, Surface, TrustRegion
 from safefit._gp.upstream.threads import evaluation_lock
 from safefit._torch.blas import scipy_threads
+
+_WORTH_WATCHING = 2 * MIB
 
 
 class MemberSurface(Surface, Protocol):
@@ -39,13 +42,13 @@ class Batch(NamedTuple):
     Attributes:
         surface_of: Makes the surface of a member, by its flat index.
         bytes: The peak of one of those, on the host.
-        spare_steps: No further start is begun once the earlier further ones have taken this many steps.
+        spare_steps: Given the steps of the first descent, says after how many more no further start is begun.
     """
 
     members: int
     surface_of: Callable[[int], MemberSurface]
     bytes: float
-    spare_steps: float
+    spare_steps: Callable[[int], float]
     check: Check
 
 
@@ -68,6 +71,8 @@ class SmallNewton(Optimizer):
         room = (problem.run.budget or 0) if problem.view.device.type == "cpu" else HOST.free()
         if problem.ranks.sum(batch.bytes > room):
             raise GiveWay
+        if batch.bytes > _WORTH_WATCHING:
+            problem.run.watch()
         try:
             return _Fit(problem, space, batch).run()
         except Exception as error:
@@ -108,14 +113,12 @@ class _Fit:
 
     def _descend(self, member: int, surface: MemberSurface) -> None:
         own, chart = surface.coordinates, surface.chart
-        start = self._point[own]
-        leader = TrustRegion(surface, start, chart.lower, chart.upper)
+        firmness = surface.priors.curvature(given := self._point[own], chart)
+        starts = Starts(chart, self._names[own], self._kernels, firmness, surface.clues, given)
+        leader = TrustRegion(surface, starts.first(), chart.lower, chart.upper)
         self._follow(member, surface, leader, math.inf)
-        firmness = np.maximum(*(surface.priors.curvature(each, chart) for each in (start, leader.point)))
-        spare_steps = self._batch.spare_steps
-        for point in further_starts(
-            chart, self._names[own], self._kernels, firmness, surface.clues, start, leader.point
-        ):
+        spare_steps = self._batch.spare_steps(leader.taken)
+        for point in starts.further(leader.point):
             if self._search.stopped_by or spare_steps <= 0:
                 break
             challenger, to_beat = Challenger(surface, point, chart, leader), leader.loss - CLEARLY_BETTER

@@ -24,21 +24,14 @@ from safefit._torch.minimize import Bounds
 _FURTHEST = 40.0
 # A transform reaches its bound only at infinity, so the search stops short of it by this share.
 _MARGIN = {torch.float64: 1e-6, torch.float32: 1e-4}
-_BENDING = 0.7
+# As a value goes to zero or to infinity, the likelihood levels off as an exponential of its logarithm. The information
+# vanishes there, and the second derivative is about as large as the first. This share of that is added to it.
+BENDING = 0.7
 
 
 def as_array(tensor: Tensor) -> Array:
     """Read a tensor on the host, in float64. The result may share its memory."""
     return tensor.detach().cpu().numpy().astype(np.float64, copy=False)
-
-
-def bending(gradient: Array, is_log: np.ndarray) -> Array:
-    """Estimate the diagonal curvature that the information leaves out, from the likelihood's own gradient.
-
-    As a value goes to zero or to infinity, the loss levels off as an exponential of its logarithm. The information
-    vanishes there, and the second derivative is about as large as the first.
-    """
-    return _BENDING * np.abs(gradient) * is_log
 
 
 class Block(NamedTuple):
@@ -177,20 +170,24 @@ def _limits_of(block: Block, given: tuple[Tensor | float | None, Tensor | float 
     constraint, raw = block.constraint, block.parameter
     limits: list[Array | float] = [-math.inf, math.inf]
     if constraint is not None and (constraint.enforced or given is None):
-        limits = [as_array(constraint.lower_bound), as_array(constraint.upper_bound)]
+        limits = [as_array(bound) if bound.dim() else bound.item() for bound in constraint]
     if block.is_transformed:
-        low, high = limits
-        margin = _MARGIN.get(raw.dtype, 1e-2)
+        (low, high), margin = limits, _MARGIN.get(raw.dtype, 1e-2)
         # Rounding is in proportion to the bound, and toward the top of an interval to its width as well.
-        width = np.where(np.isfinite(high - low), high - low, 0.0)
-        ends = np.where(np.isfinite(low), np.abs(low), 0.0), np.where(np.isfinite(high), np.abs(high), 0.0)
-        limits = [low + margin * ends[0] + 1e-30, high - margin * np.maximum(ends[1], width) - 1e-30]
+        width = _finite_size(high - low)
+        limits = [low + margin * _finite_size(low) + 1e-30, high - margin * (_finite_size(high) + width) - 1e-30]
     for side, (bound, tighter) in enumerate(zip(given or (), (np.maximum, np.minimum), strict=False)):
         if bound is not None:
             at_bound = torch.as_tensor(bound, dtype=raw.dtype, device=raw.device)
             value = as_array(at_bound if constraint is None else constraint.transform(at_bound))
             limits[side] = tighter(limits[side], value)
     return limits
+
+
+def _finite_size(bound: Array | float) -> Array | float:
+    if isinstance(bound, float):
+        return abs(bound) if math.isfinite(bound) else 0.0
+    return np.where(np.isfinite(bound), np.abs(bound), 0.0)
 
 
 def _scale_of_mean(mll: MarginalLogLikelihood, block: Block, values: Array) -> Array | float:

@@ -55,42 +55,55 @@ class Challenger(TrustRegion):
                 self.tolerance = max(_ROUGH_TOLERANCE, gap / 50)
 
 
-def further_starts(
-    chart: Chart, names: np.ndarray, kernels: int, firmness: Array, clues: Clues, start: Array, optimum: Array
-) -> Iterator[Array]:
-    """Yield the starts that are worth a descent after the first, the most promising first.
+class Starts:
+    """Where the descents for one model begin.
 
     Args:
         names: Of the parameter behind each coordinate.
         kernels: How many kernels have a lengthscale.
-        firmness: The curvature of the priors.
+        firmness: The curvature of the priors at the point that was `given`.
     """
-    is_length, is_noise = ((names == name) & chart.is_log for name in ("raw_lengthscale", "raw_noise"))
-    kinds, variance = set(names.tolist()), float(clues.residual.var()) or 1.0
-    is_plain = kernels <= 1 and kinds <= _PLAIN
-    if is_plain and is_length.any() and firmness[is_length].min() >= _FIRM:
-        return
 
-    def varied(point: Array, stretch: float, noise: Array | float) -> Array:
-        return np.where(is_noise, noise, point + is_length * math.log(stretch))
+    def __init__(
+        self, chart: Chart, names: np.ndarray, kernels: int, firmness: Array, clues: Clues, given: Array
+    ) -> None:
+        self._chart, self._names, self._clues, self._given = chart, names, clues, given
+        self._is_length, self._is_noise = ((names == name) & chart.is_log for name in ("raw_lengthscale", "raw_noise"))
+        self._kinds, self._variance = set(names.tolist()), float(clues.residual.var()) or 1.0
+        self._is_plain = kernels <= 1 and self._kinds <= _PLAIN
+        self._has_one_optimum = self._is_plain and min(firmness[self._is_length].tolist(), default=0) >= _FIRM
 
-    def noise_at(share: float) -> float:
-        return math.log(share * variance)
+    def first(self) -> Array:
+        """Return the given point. Where any leads to the same optimum, noise above the whole variance is lowered."""
+        is_excessive = self._is_noise & (self._given > self._noise(1)) & self._has_one_optimum
+        return np.where(is_excessive, self._noise(0.1), self._given)
 
-    typical = chart.point_at(_typical_values(chart.values_at(start), names, variance, clues))
-    if is_off_scale := np.abs(typical - start)[~is_noise].max(initial=0) > (2.0 if is_plain else 0.5):
-        yield typical
-    if is_plain and len(clues.residual) > _AMPLE_ROWS * len(start):
-        return
-    base = typical if is_off_scale and is_plain else start
-    yield varied(np.where(is_length, (optimum + base) / 2, optimum), 2, noise_at(0.3))
-    yield varied(optimum, 1 / 2, optimum - 3)
-    if not is_plain:
-        yield from (varied(start, *each) for each in ((4, noise_at(0.3)), (1 / 3, noise_at(0.1)), (4, noise_at(0.002))))
-    if any(sign in kind for kind in kinds for sign in _RUGGED):
-        yield varied(start, 1, noise_at(0.3))
-        for draw in np.random.default_rng(0).normal(size=(_RANDOM_STARTS, len(start))):
-            yield varied(start, 1, noise_at(0.1)) + draw * chart.is_log
+    def further(self, optimum: Array) -> Iterator[Array]:
+        """Yield the starts that are worth a descent after the first, the most promising first."""
+        if self._has_one_optimum:
+            return
+        chart, given, is_plain = self._chart, self._given, self._is_plain
+        typical = chart.point_at(_typical_values(chart.values_at(given), self._names, self._variance, self._clues))
+        if is_off_scale := np.abs(typical - given)[~self._is_noise].max(initial=0) > (2.0 if is_plain else 0.5):
+            yield typical
+        if is_plain and len(self._clues.residual) > _AMPLE_ROWS * len(given):
+            return
+        halfway = (optimum + (typical if is_off_scale and is_plain else given)) / 2
+        yield self._varied(np.where(self._is_length, halfway, optimum), 2, self._noise(0.3))
+        yield self._varied(optimum, 1 / 2, optimum - 3)
+        if not is_plain:
+            for stretch, share in ((4, 0.3), (1 / 3, 0.1), (4, 0.002)):
+                yield self._varied(given, stretch, self._noise(share))
+        if any(sign in kind for kind in self._kinds for sign in _RUGGED):
+            yield self._varied(given, 1, self._noise(0.3))
+            for draw in np.random.default_rng(0).normal(size=(_RANDOM_STARTS, len(given))):
+                yield self._varied(given, 1, self._noise(0.1)) + draw * chart.is_log
+
+    def _varied(self, point: Array, stretch: float, noise: Array | float) -> Array:
+        return np.where(self._is_noise, noise, point + self._is_length * math.log(stretch))
+
+    def _noise(self, share: float) -> float:
+        return math.log(share * self._variance)
 
 
 def _typical_values(values: Array, names: np.ndarray, variance: float, clues: Clues) -> Array:

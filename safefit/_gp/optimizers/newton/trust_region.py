@@ -17,6 +17,9 @@ _MOST_STEPS = 500
 _MEMORY, _OVERSHOOT = 5, 5.0
 # It also ends when this many steps have each gained about the tolerance.
 _WINDOW = 10
+_SHORT_STEP, _LAST_GAIN = 0.2, 30
+# Added to the curvature, so that no coordinate drifts far along a slope that is too slight to matter.
+_RIDGE = TOLERANCE / 2
 # The curvature is corrected to agree with this many of the last steps, as long as they were this short.
 _SECANTS, _SECANT_WITHIN = 3, 1.0
 
@@ -77,6 +80,7 @@ class TrustRegion:
         if not math.isfinite(self.loss):
             raise Breakdown("the loss is not finite at the starting point")
         self._here, self._losses, lowest = self.point, [self.loss], [self.loss]
+        self._ridge = _RIDGE * np.eye(len(self.point))
         model = _Model(*self._derivatives())
         for _ in range(self._most_steps):
             if (step := self._advance(model)) is None:
@@ -86,16 +90,23 @@ class TrustRegion:
             self.taken += 1
             yield
             lowest.append(self.loss)
-            if len(lowest) > _WINDOW and lowest[-_WINDOW - 1] - self.loss < 2 * _WINDOW * self.tolerance:
+            has_stalled = len(lowest) > _WINDOW and lowest[-_WINDOW - 1] - self.loss < 2 * _WINDOW * self.tolerance
+            if has_stalled or self._was_last(step, model):
                 self.has_converged = True
                 return
             model.update(step, *self._derivatives())
+
+    def _was_last(self, step: Array, model: "_Model") -> bool:
+        """Tell a short Newton step that gained little, and just what it was to. The next would gain far less still."""
+        expected, gain = model.gain(step), self._losses[-2] - self._losses[-1]
+        is_short = step @ step < min(_SHORT_STEP, self.radius / 2) ** 2
+        return bool(is_short and expected < _LAST_GAIN * self.tolerance and abs(gain - expected) < 0.3 * expected)
 
     def _derivatives(self) -> tuple[Array, Array | None]:
         gradient, curvature = self._surface.derivatives()
         if not math.isfinite(gradient.sum() + (0 if curvature is None else curvature.sum())):
             raise Breakdown("a derivative is not finite")
-        return gradient, curvature
+        return gradient, None if curvature is None else curvature + self._ridge
 
     def _advance(self, model: "_Model") -> Array | None:
         """Move on and return the step, or return None if there is no more to gain."""
@@ -165,9 +176,9 @@ def bounded_step(gradient: Array, hessian: Array, below: Array, above: Array, ra
     until one meets its bound, which is then held too. So the model falls all the way.
     """
     held = np.where(gradient > 0, below, above) == 0
-    if not held.any():
+    if not np.count_nonzero(held):
         target = _ball_step(gradient, hessian, radius)
-        if ((below <= target) & (target <= above)).all():
+        if not np.count_nonzero((target < below) | (target > above)):
             return target
     step = np.zeros(len(gradient))
     while len(free := (~held).nonzero()[0]):

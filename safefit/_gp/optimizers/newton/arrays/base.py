@@ -71,6 +71,7 @@ class Inputs:
         x: A warp changes its `warped` features in place.
         motions: For each parameter of a warp, its slot and the derivatives of those features.
         lengthscales, periods: The slot of each such parameter, and the features that it applies to.
+        largest_norm: The greatest squared norm that scaled features have had.
     """
 
     def __init__(self, layout: Layout, x: Array, warped: list[int]) -> None:
@@ -78,7 +79,7 @@ class Inputs:
         self.motions: list[tuple[slice, Array]] = []
         self.lengthscales: list[tuple[slice, Array]] = []
         self.periods: list[tuple[slice, Array]] = []
-        self.matrices, self.has_cusp = 0.0, False
+        self.matrices, self.has_cusp, self.largest_norm = 0.0, False, 0.0
 
     def matrix(self) -> Array:
         """Reserve a matrix. It takes no memory until it is written."""

@@ -87,7 +87,8 @@ class RBF(Term):
 
     def _negated_squares(self, z: Array) -> Array:
         norms, out = (z * z).sum(0), self._k
-        if self._is_cusped or norms.max() > _CANCELS_FROM:
+        self._inputs.largest_norm = max(self._inputs.largest_norm, largest := float(norms.max()))
+        if self._is_cusped or largest > _CANCELS_FROM:
             return np.negative(cdist(z.T, z.T, "sqeuclidean", out=out), out=out)
         left, right = self._padded
         left[:-2], right[:-2] = z, z + z

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from safefit._gp.optimizers.newton.arrays.base import Derivatives, Inputs, Layout
 from safefit._gp.optimizers.newton.arrays.kernels import term_of
@@ -18,6 +18,7 @@ from safefit._gp.optimizers.newton.trust_region import Array
 
 # Matrices that a term may make for a moment, and arrays of the size of the features and of the images.
 _PASSING_MATRICES, _PASSING_ROWS = 2, 12
+_SMALLEST_HALVED = 56
 
 
 class ArraySurface(MemberSurface):
@@ -80,7 +81,8 @@ class ArraySurface(MemberSurface):
 
     def derivatives(self) -> tuple[Array, Array]:
         triangle, alpha, count, rows = self._factor, self._alpha, len(self._point), len(self._alpha)
-        lapack.dpotri(triangle.T, lower=1, overwrite_c=1)
+        _invert_lower(triangle.T)
+        lapack.dlauum(triangle.T, lower=1, overwrite_c=1)
         diagonal = triangle.ravel()[:: rows + 1]
         self._sensitivity = float(self._variances @ (diagonal + alpha * alpha)) / rows
         diagonal *= 0.5
@@ -97,5 +99,17 @@ class ArraySurface(MemberSurface):
         return gradient / rows, curvature / rows
 
     def rounding(self, epsilon: float) -> float:
-        # A distance near zero is the root of its rounding error, which a kernel with a cusp passes on.
-        return ROUNDINGS * self._sensitivity * (math.sqrt(epsilon) if self.inputs.has_cusp else epsilon)
+        # GPyTorch takes squared distances from squared norms. Near zero, a kernel with a cusp passes on their root.
+        error = epsilon * (ROUNDINGS + self.inputs.largest_norm)
+        return self._sensitivity * (math.sqrt(error) if self.inputs.has_cusp else error)
+
+
+def _invert_lower(matrix: Array) -> Array:
+    """Invert a lower triangle in place, by halves. OpenBLAS's own routine is slow on all but the smallest."""
+    if len(matrix) <= _SMALLEST_HALVED:
+        matrix[...] = lapack.dtrtri(matrix, lower=1, overwrite_c=1)[0]
+    else:
+        half = len(matrix) // 2
+        corner = blas.dtrmm(-1.0, _invert_lower(matrix[:half, :half]), matrix[half:, :half], side=1, lower=1)
+        matrix[half:, :half] = blas.dtrmm(1.0, _invert_lower(matrix[half:, half:]), corner, lower=1, overwrite_b=1)
+    return matrix
