@@ -28,8 +28,8 @@ from safefit._gp.loaders.labels import require_labels
 from safefit._gp.loaders.targets import squeeze_stored_targets
 from safefit._gp.objective import ListObjective, Objective, UpstreamObjective
 from safefit._gp.upstream.caches import DropCaches, cast, drop_caches
-from safefit._gp.upstream.parameters import own_parameters
 from safefit._gp.upstream.models import device_of, mll_for, stored_noise, training_tensors
+from safefit._gp.upstream.parameters import own_parameters
 from safefit._gp.upstream.threads import evaluation_lock
 from safefit._gp.upstream.view import ModelView, view_of
 from safefit._gp.upstream.wrappers import keep_wrapper

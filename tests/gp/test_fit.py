@@ -193,7 +193,7 @@ def test_it_can_be_assigned_over_upstreams_name(name, monkeypatch):
 def test_ctrl_c_keeps_the_progress_and_other_errors_undo_it(name, error, status):
     model, mll = zoo.build(name)
     start = loss_of(mll)
-    starts_slowly = name == "single task" or (name == "two outputs" and not has(botorch="0.18"))
+    starts_slowly = name == "two outputs" and not has(botorch="0.18")
     zoo.sabotage(model, 15 if starts_slowly else 6, Mock(side_effect=error))
     with pytest.raises(error):
         safefit.fit_gpytorch_mll(mll)
@@ -286,7 +286,9 @@ def test_the_progress_bar_shows_loss_and_memory_only_when_asked(capsys):
 def test_it_fits_where_gradients_are_off():
     with torch.no_grad():
         fitted = safefit.fit_gpytorch_mll(zoo.build("two outputs")[1])
-    assert_same_parameters(fitted, botorch.fit_gpytorch_mll(zoo.build("two outputs")[1]))
+        by_scipy = safefit.fit_gpytorch_mll(zoo.build("two outputs")[1], optimizer_kwargs={"method": "L-BFGS-B"})
+    assert_same_parameters(fitted, safefit.fit_gpytorch_mll(zoo.build("two outputs")[1]))
+    assert_same_parameters(by_scipy, botorch.fit_gpytorch_mll(zoo.build("two outputs")[1]))
 
 
 @pytest.mark.filterwarnings("ignore")

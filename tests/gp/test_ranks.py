@@ -131,6 +131,18 @@ def test_models_that_hold_their_data(name, ranks):
     assert_as_alone(ranks.run(fit), fit(0, None), 1e-6)
 
 
+@pytest.mark.parametrize("timeout", [None, 0])
+def test_newton_steps_end_together_also_when_one_ranks_time_is_up(timeout, ranks, tmp_path):
+    def fit(rank, group):
+        _, mll = zoo.build("two outputs")
+        settings, path = {"timeout_sec": None if group and not rank else timeout}, group and tmp_path / "fit"
+        safefit.fit_gpytorch_mll(mll, optimizer_kwargs=settings, checkpoint=path, process_group=group)
+        assert "Newton" in safefit.report(mll).strategy
+        return values(mll)
+
+    assert_as_alone(ranks.run(fit), fit(0, None), 1e-6)
+
+
 def test_one_ranks_stopping_rule_stops_all(ranks):
     def fit(rank, group):
         _, mll = zoo.plain_variational(X, Y)

@@ -46,7 +46,8 @@ def fit_with_retries(problem: Problem) -> None:
 
 def _fit_without_restarts(problem: Problem) -> bool:
     """Try the optimisers that look after the model themselves. A small fit would notice the time of BoTorch's loop."""
-    if problem.ranks.size > 1 or problem.request.retry_options:
+    # A callback may ask for a restart, with an OptimizationWarning.
+    if problem.ranks.size > 1 or problem.request.retry_options or problem.settings.get("callback"):
         return False
     for optimizer in itertools.takewhile(lambda each: not each.needs_restarts, applicable(problem)):
         try:

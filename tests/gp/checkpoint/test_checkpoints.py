@@ -194,11 +194,12 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
+BY_LBFGS = {"optimizer_kwargs": {"method": "L-BFGS-B"}}
 FITS = {
-    "L-BFGS": (lambda: single_task(X, Y), {}),
-    "plain": (lambda: zoo.plain(X, Y), {}),
-    "list": (lambda: zoo.BOTORCH["list"](X, Y), {}),
-    "batched": (lambda: zoo.BOTORCH["two outputs"](X, Y), {}),
+    "L-BFGS": (lambda: single_task(X, Y), BY_LBFGS),
+    "plain": (lambda: zoo.plain(X, Y), BY_LBFGS),
+    "list": (lambda: zoo.BOTORCH["list"](X, Y), BY_LBFGS),
+    "batched": (lambda: zoo.BOTORCH["two outputs"](X, Y), BY_LBFGS),
     "closed form": (lambda: zoo.botorch_variational(X, Y), {"data_loader": LOADERS["list"]()}),
 }
 
@@ -208,7 +209,9 @@ def test_an_interrupted_fit_resumes_and_a_finished_one_is_not_repeated(name, pat
     build, options = FITS[name]
     expected, stopped, resumed, again = (build()[1] for _ in range(4))
     safefit.fit_gpytorch_mll(expected, **options)
-    zoo.sabotage(getattr(stopped.model, "models", [stopped.model])[-1], 70 if options else 6, interrupt)
+    zoo.sabotage(
+        getattr(stopped.model, "models", [stopped.model])[-1], 70 if "data_loader" in options else 6, interrupt
+    )
     with pytest.raises(KeyboardInterrupt):
         safefit.fit_gpytorch_mll(stopped, checkpoint=path, **options)
     safefit.fit_gpytorch_mll(resumed, checkpoint=path, **options)

@@ -1,4 +1,4 @@
-"""The default fit of any other small exact GP: its own modules compute the matrix, and autograd the derivatives."""
+"""The default fit of any other small exact GP: its own modules compute the matrix, and autograd the gradient."""
 
 import math
 
@@ -10,7 +10,6 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
-from safefit._core.backoff import is_out_of_memory
 from safefit._gp.exact.objective import ExactObjective
 from safefit._gp.optimizers.base import GiveWay, Problem
 from safefit._gp.optimizers.newton.arrays.kernels import class_of
@@ -27,16 +26,16 @@ from safefit._gp.upstream.models import likelihood_arguments
 from safefit._gp.upstream.private import is_interleaved
 from safefit._gp.upstream.threads import evaluation_lock
 
-# Each costs a pass through the graph whenever the curvature is made.
+# Each costs a forward pass whenever the curvature is made.
 _MOST_COORDINATES = 64
-# It is made at every step for up to this many, and as much less often as there are more.
-_PASSES_A_STEP = 12
-# Of the matrix, for a model with a structure of its own or on an accelerator. Beyond it, that is the faster way.
+# It is made as seldom as holds it to so many passes a step, and after a long way.
+_PASSES_A_STEP, _LONG_WAY = 1, 6.0
+_DIFFERENCE = 1e-6
+# Of the matrix, for a model that is on an accelerator or has another solver. Beyond it, those are the faster.
 _LARGEST_TO_MAKE_DENSE = 300
-# The graph of the gradient, and the passes through it, beside the memory of a plain evaluation.
-_GRAPHS = 3
-# A step costs more than one of L-BFGS-B, so further starts are for the problems that took more than a few.
-_EASY_STEPS, _SPARE_STEPS = 12, 3
+# Its peak, in those of a plain evaluation.
+_EVALUATIONS = 2
+_SPARE_STEPS = 25
 
 
 class AutogradNewton(SmallNewton):
@@ -47,15 +46,19 @@ class AutogradNewton(SmallNewton):
             return False
         solver, model = objective.solver, objective.solver.model
         is_dense = isinstance(solver, Dense) and model.on_host
-        is_small = solver.tiling is None and (is_dense or model.size <= _LARGEST_TO_MAKE_DENSE)
+        is_small = is_dense or model.size <= _LARGEST_TO_MAKE_DENSE
         is_plain = class_of(problem.view.mll) == "gpytorch.ExactMarginalLogLikelihood"
-        return is_small and is_plain and model.matrices == 1 and not model.chose_iterative
+        return is_small and is_plain and model.matrices == model.outputs == 1 and not model.chose_iterative
 
     def batch_of(self, problem: Problem, space: Space) -> Batch:
         assert isinstance(problem.objective, ExactObjective)
         view, model = problem.view, problem.objective.solver.model
-        has_network = not all(isinstance(block.module, GPyTorchModule) for block in space.blocks.values())
-        if has_network or not 0 < len(space.start) <= _MOST_COORDINATES:
+        # For a network's weights and for inducing points the curvature says little, and L-BFGS-B is the faster.
+        has_free_form = any(
+            block.name == "inducing_points" or not isinstance(block.module, GPyTorchModule)
+            for block in space.blocks.values()
+        )
+        if has_free_form or not 0 < len(space.start) <= _MOST_COORDINATES:
             raise GiveWay
         mll, own = view.mll, space
         if not model.on_host or any(block.parameter.dtype != torch.float64 for block in space.blocks.values()):
@@ -63,10 +66,9 @@ class AutogradNewton(SmallNewton):
             twins = dict(zip(map(id, view.mll.parameters()), mll.parameters(), strict=True))
             parameters = {name: twins[id(parameter)] for name, parameter in problem.parameters.items()}
             own = Space(mll, parameters, problem.settings.get("bounds"))
-        surface, needed = DenseSurface(mll, own), _GRAPHS * Dense(model).bytes * 8 / model.itemsize
-        surface.chart = space
+        surface, needed = DenseSurface(mll, own), _EVALUATIONS * Dense(model).bytes * 8 / model.itemsize
         check = Check(problem, model.size**2, needed / (8 * model.size**2))
-        return Batch(1, lambda _: surface, needed, lambda taken: _SPARE_STEPS * (taken - _EASY_STEPS), check)
+        return Batch(1, lambda _: surface, needed, _SPARE_STEPS, True, check)
 
 
 class DenseSurface(MemberSurface):
@@ -79,13 +81,16 @@ class DenseSurface(MemberSurface):
         self.clues = Clues(as_array(mll.model.train_targets).ravel(), [], [])
         self._sensitivity, self._point = math.inf, space.start
         self._curved_at: Array | None = None
-        self._steps_since_curved, self._differentiates_twice = 0, True
+        self._steps_since_curved = 0
 
     def loss(self, point: Array) -> float:
         self._space.write(point)
         self._point, self._outputs = point, []
+        # First, as some priors write the parameters again, which would spoil the graph.
+        of_priors = self.priors.loss(point, self._space.values_at(point))
         try:
-            matrix, residual, added = self._outputs = self._marginal()
+            with torch.enable_grad():
+                matrix, residual, added = self._outputs = self._marginal()
         except (NanError, NotPSDError):
             return math.inf
         except Exception as error:  # Such as a copy that cannot run, in a model that names its device or dtype.
@@ -95,23 +100,22 @@ class DenseSurface(MemberSurface):
             return math.inf
         self._alpha = torch.cholesky_solve(residual.detach()[:, None], self._factor)[:, 0]
         nats = residual.detach() @ self._alpha / 2 + self._factor.diagonal().log().sum() - added.detach()
-        nats = float(nats) + self.priors.loss(point, self._space.values_at(point))
-        return nats / len(matrix) + math.log(2 * math.pi) / 2
+        return (float(nats) + float(of_priors)) / len(matrix) + math.log(2 * math.pi) / 2
 
-    @torch.enable_grad()
     def derivatives(self) -> tuple[Array, Array | None]:
         (matrix, residual, added), alpha, point, space = self._outputs, self._alpha, self._point, self._space
-        inverse, raw_slopes = torch.cholesky_inverse(self._factor), space.raw_slopes(point)
+        inverse, values = torch.cholesky_inverse(self._factor), space.values_at(point)
         self._sensitivity = float(matrix.detach().diagonal() @ (inverse.diagonal() + alpha.square())) / len(alpha)
-        linear = (matrix * inverse.addr(alpha, alpha, alpha=-1)).sum() / 2 + residual @ alpha - added
-        gradient = as_array(self._gradient_of(linear)) * raw_slopes
-        images = self._images(matrix @ alpha - math.sqrt(2) * residual) if self._is_due() else None
-        curvature = np.zeros((len(point), len(point)))
-        if images is not None:
-            curvature = as_array(images @ inverse @ images.T) * np.outer(raw_slopes, raw_slopes / 2)
-        values, self._outputs = space.values_at(point), []
+        with torch.enable_grad():
+            linear = (matrix * inverse.addr(alpha, alpha, alpha=-1)).sum() / 2 + residual @ alpha - added
+        raw = torch.autograd.grad(linear, self._parameters, materialize_grads=True)
+        gradient = np.concatenate([as_array(part).ravel() for part in raw]) * space.raw_slopes(point)
+        curvature, self._outputs = np.zeros((len(point), len(point))), []
         self.priors.add_derivatives(point, values, space.slopes(values), gradient, curvature)
-        return gradient / len(alpha), None if images is None else curvature / len(alpha)
+        if not self._is_due():
+            return gradient / len(alpha), None
+        images = self._images(matrix, residual)
+        return gradient / len(alpha), (curvature + as_array(images @ inverse @ images.T) / 2) / len(alpha)
 
     def rounding(self, epsilon: float) -> float:
         return ROUNDINGS * self._sensitivity * epsilon
@@ -120,7 +124,7 @@ class DenseSurface(MemberSurface):
     def _marginal(self) -> list[Tensor]:
         """Compute the covariance of the targets, the targets minus their mean, and the added terms."""
         model = self._mll.model
-        with torch.enable_grad(), settings.lazily_evaluate_kernels(False), settings.fast_computations(*[False] * 3):
+        with settings.lazily_evaluate_kernels(False), settings.fast_computations(*[False] * 3):
             arguments = likelihood_arguments(model)
             marginal = self._mll.likelihood(model(*model.train_inputs), *arguments)
             residual, matrix = model.train_targets - marginal.mean, marginal.lazy_covariance_matrix.to_dense()
@@ -132,24 +136,18 @@ class DenseSurface(MemberSurface):
     def _is_due(self) -> bool:
         """Tell whether to make the curvature anew. In between, BFGS updates it."""
         self._steps_since_curved += 1
-        is_near = self._curved_at is not None and math.dist(self._point, self._curved_at) < 1
+        is_near = self._curved_at is not None and math.dist(self._point, self._curved_at) < _LONG_WAY
         if is_near and self._steps_since_curved * _PASSES_A_STEP < len(self._point):
             return False
         self._curved_at, self._steps_since_curved = self._point, 0
-        return self._differentiates_twice
+        return True
 
-    def _images(self, vector: Tensor) -> Tensor | None:
-        """Differentiate a vector by each raw value. The gradient of weights · vector is linear in the weights."""
-        weights = torch.zeros_like(vector, requires_grad=True)
-        try:
-            gradient = self._gradient_of(vector @ weights, create_graph=True)
-            return torch.stack([torch.autograd.grad(each, weights, retain_graph=True)[0] for each in gradient])
-        except RuntimeError as error:  # Some operations, such as cdist, have no second derivative.
-            if is_out_of_memory(error):
-                raise
-            self._differentiates_twice = False
-            return None
-
-    def _gradient_of(self, value: Tensor, create_graph: bool = False) -> Tensor:
-        parts = torch.autograd.grad(value, self._parameters, None, True, create_graph, materialize_grads=True)
-        return torch.cat([part.reshape(-1) for part in parts])
+    @torch.no_grad()
+    def _images(self, matrix: Tensor, residual: Tensor) -> Tensor:
+        """Compute ∂K α + √2 ∂m by differences. Second derivatives silently skip some of GPyTorch's operators."""
+        here, images = matrix @ self._alpha - math.sqrt(2) * residual, []
+        for step in np.diag(np.where(self._point + _DIFFERENCE < self._space.upper, _DIFFERENCE, -_DIFFERENCE)):
+            self._space.write(self._point + step)
+            matrix, residual, _ = self._marginal()
+            images.append((matrix @ self._alpha - math.sqrt(2) * residual - here) / step.sum())
+        return torch.stack(images)

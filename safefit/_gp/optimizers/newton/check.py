@@ -44,7 +44,7 @@ class Check:
         try:
             with warnings.catch_warnings(action="ignore", category=NumericalWarning):
                 own = as_array(self._own_losses()).ravel()
-        except (NanError, NotPSDError):
+        except (NanError, NotPSDError, ValueError):  # The last is a prior's, outside its support.
             return False
         allowed = np.minimum(rounding, _NEVER_ALLOWED) + _ALWAYS_ALLOWED * (1 + np.abs(losses))
         return own.shape == losses.shape and bool((np.abs(own - losses) <= allowed).all())

@@ -16,6 +16,9 @@ from safefit._gp.upstream.settings import user_chose_iterative
 
 # Beyond these the solvers take over: sooner where they have tuned tiles for the kernel, or an accelerator.
 _MOST_ROWS, _MOST_ROWS_WITHOUT_TILES = 1000, 2000
+_MOST_KRONECKER_ROWS = 400  # Counting each task's.
+# Autograd takes as long over one member's priors as over those of the whole batch.
+_MOST_MEMBERS_WITH_OTHER_PRIORS = 4
 # For further starts. Beside an evaluation by GPyTorch, a step costs the less the fewer the rows.
 _FEWEST_SPARE_STEPS, _MOST_SPARE_STEPS, _SPARE_ROW_STEPS = 30, 120, 12_000
 
@@ -26,16 +29,19 @@ class ArrayNewton(SmallNewton):
     def applies(self, problem: Problem) -> bool:
         if not is_left_to_safefit(problem):
             return False
-        rows = problem.view.model.train_targets.size(-1)
+        rows = problem.view.model.train_inputs[0].size(-2)
         return 0 < rows <= _MOST_ROWS_WITHOUT_TILES and not user_chose_iterative(rows, has_keops=False)
 
     def batch_of(self, problem: Problem, space: Space) -> Batch:
         view, reading = problem.view, read(problem.view.mll, space)
         members, (columns, rows) = math.prod(reading.batch), reading.x.shape[-2:]
         has_tiles = rows > _MOST_ROWS and (view.device.type != "cpu" or recognise(reading.kernel) is not None)
-        if has_tiles or not 0 < len(space.start) <= members * MOST_COORDINATES:
+        has_structure = reading.tasks and rows > _MOST_KRONECKER_ROWS
+        if has_tiles or has_structure or not 0 < len(space.start) <= members * MOST_COORDINATES:
             raise GiveWay
         priors = Priors(view.model, space)
+        if priors.others and members > _MOST_MEMBERS_WITH_OTHER_PRIORS:
+            raise GiveWay
         made = {0: (first := ArraySurface(reading, space, priors))}
 
         def surface_of(member: int) -> ArraySurface:
@@ -44,4 +50,4 @@ class ArrayNewton(SmallNewton):
 
         spare_steps = min(max(_SPARE_ROW_STEPS / rows, _FEWEST_SPARE_STEPS), _MOST_SPARE_STEPS)
         check = Check(problem, members * rows**2, 2 * first.inputs.matrices + 3 * columns)
-        return Batch(members, surface_of, HOST_SLACK * first.bytes, lambda _: spare_steps, check)
+        return Batch(members, surface_of, HOST_SLACK * first.bytes, spare_steps, bool(priors.others), check)

@@ -1,7 +1,7 @@
 """Minus the log priors in the coordinates of the search: the usual ones in closed form, and the rest by autograd."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from safefit._gp.optimizers.newton.graphs import is_same
-from safefit._gp.optimizers.newton.space import Block, Chart, Space, as_array, BENDING
+from safefit._gp.optimizers.newton.space import BENDING, Block, Chart, Space, as_array
 from safefit._gp.optimizers.newton.trust_region import Array
 from safefit._gp.upstream.parameters import prior_transform
 from safefit._gp.upstream.threads import evaluation_lock
@@ -52,7 +52,7 @@ class _Table:
 
 
 class Priors:
-    """The priors of a model, in nats and not divided by its rows.
+    """The priors of a model, in nats and not divided by its rows. Uniform ones narrow the space to their support.
 
     Attributes:
         table: For each coordinate, with value v, the coefficients of 1, log v, log² v, v and v².
@@ -66,10 +66,13 @@ class Priors:
             if not self._tabulate(registered := Registered(module, prior, closure)):
                 self.others.append(registered)
 
-    def curvature(self, point: Array) -> Array:
-        """Compute the second derivative of the priors in the `table` by each coordinate."""
+    def derivatives(self, point: Array) -> tuple[Array, Array]:
+        """Compute the first and second derivatives of the priors in the `table` by each coordinate."""
         values = self._space.values_at(point)
-        return _Table(self.table, self._space.is_log).derivatives(point, values, self._space.slopes(values))[1]
+        return _Table(self.table, self._space.is_log).derivatives(point, values, self._space.slopes(values))
+
+    def curvature(self, point: Array) -> Array:
+        return self.derivatives(point)[1]
 
     def of_member(self, coordinates: np.ndarray, batch: tuple[int, ...], member: int) -> "MemberPriors":
         return MemberPriors(self._space, self.table, self.others, coordinates, batch, member)
@@ -84,7 +87,9 @@ class Priors:
         shape, coefficients = block.parameter.shape, family(prior)
         if prior.batch_shape and np.broadcast_shapes(prior.batch_shape, shape) != shape:
             return False
-        if type(prior) is not priors.NormalPrior and not self._space.is_log[block.span].all():
+        if type(prior) is priors.UniformPrior:
+            self._space.narrow(block, as_array(prior.low), as_array(prior.high))
+        elif type(prior) is not priors.NormalPrior and not self._space.is_log[block.span].all():
             return False
         for row, coefficient in zip(self.table, coefficients, strict=True):
             row[block.span].reshape(shape)[...] += coefficient
@@ -138,12 +143,10 @@ class MemberPriors:
 
     def add_derivatives(self, point: Array, values: Array, slopes: Array, gradient: Array, curvature: Array) -> None:
         """Add those at the point of the last `loss` to the likelihood's, and the BENDING of all but the table."""
-        raw_slopes = self._space.raw_slopes(self._whole) if self._others else slopes
-        for subject, copy, term in self._pending:
-            if term.requires_grad and subject.requires_grad:
-                first, second = self._gauss_newton(subject, copy, term, raw_slopes)
-                gradient += first
-                curvature += second
+        if moving := [each for each in self._pending if each[0].requires_grad and each[2].requires_grad]:
+            first, second = self._gauss_newton(*zip(*moving, strict=True))
+            gradient += first
+            curvature += second
         first, second = self._table.derivatives(point, values, slopes)
         curvature.ravel()[:: len(point) + 1] += second + self._bending * np.abs(gradient)
         gradient += first
@@ -157,26 +160,33 @@ class MemberPriors:
         return subject, copy, -by_model.reshape(-1)[self._member]
 
     @torch.enable_grad()
-    def _gauss_newton(self, subject: Tensor, copy: Tensor, term: Tensor, raw_slopes: Array) -> tuple[Array, Array]:
-        """Compute a prior's gradient, and its curvature as if its subject were linear in the coordinates."""
-        (pull,) = torch.autograd.grad(term, copy, create_graph=True, materialize_grads=True)
-        used = as_array(pull).ravel().nonzero()[0]
-        parameters = [block.parameter for block in self._space.blocks.values()]
-        jacobian = (_jacobian(subject, used, parameters) * raw_slopes)[:, self._coordinates]
-        values, vectors = np.linalg.eigh(np.nan_to_num(_jacobian(pull, used, [copy])[:, used]))
+    def _gauss_newton(
+        self, subjects: Sequence[Tensor], copies: Sequence[Tensor], terms: Sequence[Tensor]
+    ) -> tuple[Array, Array]:
+        """Compute the priors' gradient, and their curvature as if their subjects were linear in the coordinates."""
+        pull = _joined(torch.autograd.grad(terms, copies, create_graph=True, materialize_grads=True))
+        used, parameters = as_array(pull).nonzero()[0], [block.parameter for block in self._space.blocks.values()]
+        jacobian = _jacobian(_joined(subjects), used, parameters) * self._space.raw_slopes(self._whole)
+        jacobian = jacobian[:, self._coordinates]
+        values, vectors = np.linalg.eigh(np.nan_to_num(_jacobian(pull, used, copies)[:, used]))
         root = (vectors * np.sqrt(np.abs(values))).T @ jacobian
-        return as_array(pull).ravel()[used] @ jacobian, root.T @ root
+        return as_array(pull)[used] @ jacobian, root.T @ root
 
 
-def _jacobian(output: Tensor, entries: np.ndarray, inputs: list[Tensor]) -> Array:
-    """Differentiate some entries of a flattened tensor by the flattened inputs."""
-    edges = np.cumsum([0, *(each.numel() for each in inputs)])
-    jacobian, flat = np.zeros((len(entries), edges[-1])), output.reshape(-1)
-    for row, entry in zip(jacobian, entries.tolist() if output.requires_grad else (), strict=False):
-        for index, found in enumerate(torch.autograd.grad(flat[entry], inputs, retain_graph=True, allow_unused=True)):
-            if found is not None:
-                row[edges[index] : edges[index + 1]] = as_array(found).ravel()
-    return jacobian
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _jacobian(output: Tensor, entries: np.ndarray, inputs: Sequence[Tensor]) -> Array:
+    """Differentiate some entries of a vector by the flattened inputs."""
+    found: Sequence[Tensor | None] = [None] * len(inputs)
+    if output.requires_grad and len(entries):
+        picks = np.zeros((len(entries), output.numel()))
+        picks[np.arange(len(entries)), entries] = 1
+        weights = torch.from_numpy(picks).to(output.dtype).to(output.device)
+        found = torch.autograd.grad(output, inputs, weights, True, allow_unused=True, is_grads_batched=True)
+    shapes = [(len(entries), each.numel()) for each in inputs]
+    return np.hstack([np.zeros(s) if f is None else as_array(f).reshape(s) for f, s in zip(found, shapes, strict=True)])
 
 
 def _gaussian(location: Array | float, scale: Array) -> Coefficients:
@@ -204,9 +214,14 @@ def _gamma(prior: priors.GammaPrior) -> Coefficients:
     return gammaln(concentration) - concentration * np.log(rate), 1 - concentration, 0.0, rate, 0.0
 
 
+def _uniform(prior: priors.UniformPrior) -> Coefficients:
+    return np.log(as_array(prior.high) - as_array(prior.low)), 0.0, 0.0, 0.0, 0.0
+
+
 _FAMILIES: dict[type, Callable[[priors.Prior], Coefficients]] = {
     priors.NormalPrior: _normal,
     priors.HalfNormalPrior: _half_normal,
     priors.LogNormalPrior: _log_normal,
     priors.GammaPrior: _gamma,
+    priors.UniformPrior: _uniform,
 }

@@ -55,8 +55,9 @@ class Search:
             reason = ""
             if descent.loss < to_beat:
                 self.steps += 1
-                problem.run.advance(loss := shown(descent.loss))
+                problem.run.advance(loss := float(shown(descent.loss)))
                 if self._is_watched:
+                    descent.settle()
                     write(descent.point)
                     problem.checkpointer.save_if_due()
                     reason = self._call_back(loss)

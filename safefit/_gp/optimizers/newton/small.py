@@ -22,6 +22,10 @@ from safefit._gp.upstream.threads import evaluation_lock
 from safefit._torch.blas import scipy_threads
 
 _WORTH_WATCHING = 2 * MIB
+# Where steps are dear, further starts are for the problems that took more than a few, as they would by L-BFGS-B.
+_EASY_STEPS, _SPARE_FOR_EACH = 12, 2
+# Once they have gained nothing for this many members in a row, as for similar folds, the rest of a batch goes without.
+_MOST_FRUITLESS = 6
 
 
 class MemberSurface(Surface, Protocol):
@@ -42,13 +46,15 @@ class Batch(NamedTuple):
     Attributes:
         surface_of: Makes the surface of a member, by its flat index.
         bytes: The peak of one of those, on the host.
-        spare_steps: Given the steps of the first descent, says after how many more no further start is begun.
+        spare_steps: No further start is begun once the earlier further ones have taken this many steps.
+        has_dear_steps: Whether one costs about as much as an evaluation by GPyTorch.
     """
 
     members: int
     surface_of: Callable[[int], MemberSurface]
     bytes: float
-    spare_steps: Callable[[int], float]
+    spare_steps: float
+    has_dear_steps: bool
     check: Check
 
 
@@ -90,7 +96,7 @@ class _Fit:
         self._epsilon = max(torch.finfo(block.parameter.dtype).eps for block in blocks)
         self._names = np.repeat([block.name for block in blocks], [block.parameter.numel() for block in blocks])
         self._kernels = sum(block.name == "raw_lengthscale" for block in blocks)
-        self._has_converged = True
+        self._has_converged, self._fruitless = True, 0
 
     def run(self) -> Outcome:
         members, surface_of = range(self._batch.members), self._batch.surface_of
@@ -117,14 +123,17 @@ class _Fit:
         starts = Starts(chart, self._names[own], self._kernels, firmness, surface.clues, given)
         leader = TrustRegion(surface, starts.first(), chart.lower, chart.upper)
         self._follow(member, surface, leader, math.inf)
-        spare_steps = self._batch.spare_steps(leader.taken)
-        for point in starts.further(leader.point):
+        first, spare_steps = leader, self._batch.spare_steps * (self._fruitless < _MOST_FRUITLESS)
+        if self._batch.has_dear_steps:
+            spare_steps = min(spare_steps, _SPARE_FOR_EACH * (leader.taken - _EASY_STEPS))
+        for point in starts.further(leader.point) if spare_steps > 0 else ():
             if self._search.stopped_by or spare_steps <= 0:
                 break
             challenger, to_beat = Challenger(surface, point, chart, leader), leader.loss - CLEARLY_BETTER
             with contextlib.suppress(Breakdown):
                 self._follow(member, surface, challenger, to_beat)
             leader, spare_steps = challenger if challenger.loss < to_beat else leader, spare_steps - challenger.taken
+        self._fruitless = self._fruitless + 1 if leader is first else 0
         self._has_converged &= leader.has_converged
 
     def _follow(self, member: int, surface: MemberSurface, descent: TrustRegion, to_beat: float) -> None:

@@ -104,7 +104,9 @@ class Space(Chart):
         self.blocks = _blocks_of(mll, parameters)
         self._before = [block.parameter.clone() for block in self.blocks.values()]
         values, least, most, scale = np.ones((4, sum(block.parameter.numel() for block in self.blocks.values())))
-        given = {id(parameters[name]): pair for name, pair in (bounds or {}).items() if name in parameters}
+        self._given = given = {
+            id(parameters[name]): pair for name, pair in (bounds or {}).items() if name in parameters
+        }
         for key, block in self.blocks.items():
             span, shape = block.span, block.parameter.shape
             values[span] = as_array(block.value()).ravel()
@@ -118,9 +120,24 @@ class Space(Chart):
     def write(self, point: Array) -> None:
         """Put the model at a point."""
         values = torch.from_numpy(self.values_at(point))
-        for block in self.blocks.values():
-            value = values[block.span].view(block.parameter.shape).to(block.parameter.dtype).to(block.parameter.device)
-            block.parameter.copy_(value if block.constraint is None else block.constraint.inverse_transform(value))
+        for key, block in self.blocks.items():
+            raw = block.parameter
+            value = values[block.span].view(raw.shape).to(raw.dtype).to(raw.device)
+            raw.copy_(value if block.constraint is None else block.constraint.inverse_transform(value))
+            # The way there and back through a transform may end a rounding error to either side of the user's bound.
+            for bound in (each for each in self._given.get(key, ()) if each is not None):
+                at_bound, error = (
+                    torch.as_tensor(bound, dtype=raw.dtype).to(raw.device),
+                    50 * torch.finfo(raw.dtype).eps,
+                )
+                raw.copy_(torch.where(torch.isclose(raw, at_bound, error, error), at_bound, raw))
+
+    def narrow(self, block: Block, least: Array, most: Array) -> None:
+        """Keep a parameter's values strictly between these as well."""
+        shape, margin = block.parameter.shape, _MARGIN.get(block.parameter.dtype, 1e-2) * (most - least)
+        low, high = self.least[block.span].reshape(shape), self.most[block.span].reshape(shape)
+        low[...], high[...] = np.maximum(low, least + margin), np.minimum(high, most - margin)
+        self.lower, self.upper, self.start = map(self.point_at, (self.least, self.most, self.found))
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -68,7 +68,8 @@ class Starts:
         self, chart: Chart, names: np.ndarray, kernels: int, firmness: Array, clues: Clues, given: Array
     ) -> None:
         self._chart, self._names, self._clues, self._given = chart, names, clues, given
-        self._is_length, self._is_noise = ((names == name) & chart.is_log for name in ("raw_lengthscale", "raw_noise"))
+        self._is_length = (names == "raw_lengthscale") & chart.is_log
+        self._is_noise = ((names == "raw_noise") | (names == "raw_task_noises")) & chart.is_log
         self._kinds, self._variance = set(names.tolist()), float(clues.residual.var()) or 1.0
         self._is_plain = kernels <= 1 and self._kinds <= _PLAIN
         self._has_one_optimum = self._is_plain and min(firmness[self._is_length].tolist(), default=0) >= _FIRM

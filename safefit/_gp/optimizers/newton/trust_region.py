@@ -69,6 +69,7 @@ class TrustRegion:
         self._surface, self._lower, self._upper, self._most_steps = surface, lower, upper, most_steps
         self.tolerance, self.slack, self.radius, self.taken = tolerance, slack, radius, 0
         self.point, self.loss, self.has_converged = np.minimum(np.maximum(start, lower), upper), math.inf, False
+        self._unsettled: Array | None = None
 
     def steps(self) -> Iterator[None]:
         """Yield after each step that is taken.
@@ -81,20 +82,25 @@ class TrustRegion:
             raise Breakdown("the loss is not finite at the starting point")
         self._here, self._losses, lowest = self.point, [self.loss], [self.loss]
         self._ridge = _RIDGE * np.eye(len(self.point))
-        model = _Model(*self._derivatives())
-        for _ in range(self._most_steps):
-            if (step := self._advance(model)) is None:
-                return
+        self._model = model = _Model(*self._derivatives())
+        while not self.has_converged and self.taken < self._most_steps and (step := self._advance(model)) is not None:
             if self._losses[-1] < self.loss + self.slack:
                 self.point, self.loss = self._here, self._losses[-1]
-            self.taken += 1
-            yield
             lowest.append(self.loss)
             has_stalled = len(lowest) > _WINDOW and lowest[-_WINDOW - 1] - self.loss < 2 * _WINDOW * self.tolerance
-            if has_stalled or self._was_last(step, model):
-                self.has_converged = True
-                return
-            model.update(step, *self._derivatives())
+            tolerance, self._unsettled = self.tolerance, step
+            is_last = has_stalled or self._was_last(step, model)
+            self.taken += 1
+            yield
+            self.has_converged = is_last and self.tolerance >= tolerance
+            if not self.has_converged:
+                self.settle()
+
+    def settle(self) -> None:
+        """Take the derivatives after a step now. The surface's model may then be moved or used until the next."""
+        if (step := self._unsettled) is not None:
+            self._unsettled = None
+            self._model.update(step, *self._derivatives())
 
     def _was_last(self, step: Array, model: "_Model") -> bool:
         """Tell a short Newton step that gained little, and just what it was to. The next would gain far less still."""

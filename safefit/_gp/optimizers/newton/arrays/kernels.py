@@ -28,6 +28,12 @@ def term_of(kernel: Kernel, inputs: Inputs, columns: Index) -> Term:
     return build(kernel, inputs, columns)
 
 
+def kronecker_of(kernel: Kernel, inputs: Inputs, columns: Index) -> Term:
+    """Build a `MultitaskKernel`, on rows whose last column is their task."""
+    of_data = term_of(kernel.data_covar_module, inputs, columns[:-1])
+    return algebra.Product(inputs, [of_data, term_of(kernel.task_covar_module, inputs, columns[-1:])])
+
+
 def active_columns(kernel: Kernel, columns: Index) -> Index:
     """Select the columns that a call of the kernel passes to its `forward`."""
     return columns if (active := kernel.active_dims) is None else columns[active.reshape(-1).tolist()]

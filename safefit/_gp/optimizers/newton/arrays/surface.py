@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from safefit._gp.optimizers.newton.arrays.base import Derivatives, Inputs, Layout
-from safefit._gp.optimizers.newton.arrays.kernels import term_of
+from safefit._gp.optimizers.newton.arrays.kernels import kronecker_of, term_of
 from safefit._gp.optimizers.newton.arrays.reading import Reading
 from safefit._gp.optimizers.newton.arrays.warp import Warp
 from safefit._gp.optimizers.newton.check import ROUNDINGS
@@ -43,9 +43,9 @@ class ArraySurface(MemberSurface):
         self.coordinates, self.chart = layout.coordinates, space.part(layout.coordinates)
         self.inputs = inputs = Inputs(layout, own(reading.x, 2).copy(), warping.features if warping else [])
         self._warp = None if warping is None else Warp(warping.module, inputs, own(warping.x, 2))
-        self._kernel = term_of(reading.kernel, inputs, np.arange(len(inputs.x)))
+        self._kernel = (kronecker_of if reading.tasks else term_of)(reading.kernel, inputs, np.arange(len(inputs.x)))
         self._factor, self._scratch = inputs.matrix(), (inputs.matrix(), inputs.matrix())
-        noises = [(layout.slot(module, "raw_noise", 1), own(masks, 2)) for module, masks in reading.noises]
+        noises = [(layout.slot(module, name, 1), own(masks, 2)) for module, name, masks in reading.noises]
         means = [(layout.slot_of(key), own(design, 2)) for key, design in reading.design.items()]
         self._frozen, count = np.array(layout.frozen), len(self.coordinates) + len(layout.frozen)
         self._masks, self._design = np.zeros((2, count, inputs.rows))
