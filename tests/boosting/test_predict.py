@@ -115,6 +115,34 @@ def test_categories_and_text_are_matched_by_name(method, tmp_path):
         assert_same(safefit.predict(model, source, method=method).mean, upstreams(model, train, method))
 
 
+@needs(xgboost="3.1")
+def test_a_booster_takes_its_own_matrices(chunks):
+    frame = customers()
+    train = in_pandas(frame).drop(columns="city")
+    booster = xgboost.train({"nthread": 1}, xgboost.DMatrix(train, frame.label, enable_categorical=True), 4)
+    other = train.assign(plan=train.plan.cat.reorder_categories(["pro", "basic", "free"]))
+    for kind, count in [(xgboost.DMatrix, 3), (xgboost.QuantileDMatrix, 1)]:
+        chunks.clear()
+        matrix = kind(other, base_margin=frame.age, enable_categorical=True)
+        assert_same(safefit.predict(booster, matrix).mean, booster.predict(matrix))
+        assert len(chunks) == count
+
+
+def test_dask_collections_are_lazy_unless_there_is_an_out():
+    dd = pytest.importorskip("dask.dataframe")
+    pipeline = make_pipeline(StandardScaler(), xgboost.XGBClassifier(**SMALL)).fit(FRAME, CLASSES)
+    parts, expected = dd.from_pandas(FRAME, npartitions=3), pipeline.predict_proba(FRAME)
+    assert_same(safefit.predict(pipeline, parts, method="predict_proba").mean.compute(scheduler="sync"), expected)
+    assert_same(safefit.predict(pipeline, parts, method="predict_proba", out=np.empty_like(expected)).mean, expected)
+
+
+def test_very_wide_rows_take_fewer_threads_rather_than_a_refusal():
+    wide = scipy.sparse.csr_matrix((np.ones(50), (np.arange(50), np.arange(50) % 2)), (50, 2**15))
+    model = xgboost.XGBRegressor(**SMALL, max_depth=1).fit(wide, np.arange(50) % 2)
+    expected = model.predict(wide)
+    assert_same(safefit.predict(model.set_params(n_jobs=16), wide, memory_limit="512KiB").mean, expected)
+
+
 def test_a_file_that_is_unlike_the_training_set(tmp_path):
     frame = customers()
     model = safefit.XGBClassifier(**SETTINGS).fit(parquet(frame, tmp_path), "label")

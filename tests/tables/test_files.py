@@ -58,6 +58,17 @@ def test_hive_partitions_are_columns(opened, tmp_path):
     assert_same_trees(fit(opened(tmp_path)), xgboost.XGBClassifier(**SETTINGS).fit(in_pandas(read), read.label))
 
 
+def test_partitions_as_polars_writes_them_and_as_dictionaries(tmp_path):
+    frame = FRAME.astype({"plan": object})
+    pl.from_pandas(frame).write_parquet(tmp_path / "polars", partition_by="member")
+    read = frame.sort_values("member", kind="stable")
+    assert_same_trees(fit(tmp_path / "polars"), xgboost.XGBClassifier(**SETTINGS).fit(in_pandas(read), read.label))
+    frame.assign(year=2020 + frame.age % 2).to_parquet(folder := tmp_path / "pandas", partition_cols=["year", "plan"])
+    dataset = ds.dataset(folder, partitioning=ds.HivePartitioning.discover(infer_dictionary=True))
+    read = dataset.to_table().to_pandas()
+    assert_same_trees(fit(dataset), xgboost.XGBClassifier(**SETTINGS).fit(in_pandas(read), read.label))
+
+
 @pytest.mark.parametrize("settings", [{"tree_method": "approx"}, {"booster": "dart"}, {"missing": 0}])
 def test_other_ways_of_training(settings, tmp_path):
     model = safefit.XGBRegressor(**SETTINGS | settings).fit(path := parquet(FRAME, tmp_path), "label")

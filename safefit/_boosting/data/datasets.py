@@ -18,6 +18,8 @@ from safefit._tables.arrays import in_native_byte_order, is_batches, is_on_devic
 from safefit._tables.categories import Levels, categorical_labels, categories_of
 from safefit._tables.frames import Label, by_name, names_of
 
+_TABLE_SUFFIXES = ".parquet", ".pq", ".arrow", ".feather", ".ipc", ".csv", "/"
+
 
 class _Set(NamedTuple):
     """One data set: its source if it is readable, the X that XGBoost's `fit` gets, and the values that were named."""
@@ -135,7 +137,7 @@ class Datasets:
         if isinstance(X, list | tuple) and X and is_batches(X):
             raise TypeError(f"{name} is a list of batches, which carry their own targets. Leave y out.")
         source: Source | None
-        if is_scan(X):
+        if is_scan(X) and (columns_named(named["y"]) or not _may_be_xgboosts(X)):
             require_pyarrow()
             from safefit._boosting.data.scans import ScanSource
 
@@ -163,6 +165,11 @@ def names_files(arguments: Keywords) -> bool:
     parts = [part for item in items for part in (item[:2] if isinstance(item, list | tuple) else [item])]
     named = (arguments.get(role) for role in ("y", *FOR_EVALUATION))
     return any(isinstance(value, str) or is_scan(value) for value in (*parts, *named))
+
+
+def _may_be_xgboosts(X: object) -> bool:
+    """Tell a name of no file and of no table's format. Beside an array for y, XGBoost has its own error for it."""
+    return isinstance(X, str) and not os.path.exists(X) and not X.lower().endswith(_TABLE_SUFFIXES)
 
 
 def _key(X: object, named: Named) -> Hashable:

@@ -121,9 +121,7 @@ def for_prediction(estimator: XGBModel, X: Frame, in_place: bool, validate: bool
         )
     ):
         return X
-    offered = categories_of(X)
-    is_known = all(each in offered and {*as_list(offered[each])} <= {*as_list(categories[each])} for each in categories)
-    if RECODES_CATEGORIES and is_known and _is_ascii(categories):
+    if is_read_rightly(X, categories):
         # From 3.3 XGBoost refuses polars' Categorical, and takes its Enum.
         return with_categories(X, categories) if library_of(X) == "polars" else X
     if in_place:
@@ -131,15 +129,29 @@ def for_prediction(estimator: XGBModel, X: Frame, in_place: bool, validate: bool
     return _with_codes(X, categories)
 
 
-def categories_for(booster: xgboost.Booster, features: Frame, validate: bool = True) -> dict[Label, Levels]:
-    """Find the levels of training for each column of categories or text, or none if it is unlike the training set."""
+def is_read_rightly(frame: Frame, categories: dict[Label, Levels]) -> bool:
+    """Tell whether XGBoost would itself match a frame's categories with these, the levels of training."""
+    offered = categories_of(frame)
+    is_known = all(each in offered and {*as_list(offered[each])} <= {*as_list(categories[each])} for each in categories)
+    return RECODES_CATEGORIES and is_known and _is_ascii(categories)
+
+
+def categories_for(
+    booster: xgboost.Booster, features: Frame, validate: bool = True, whole: Frame = None
+) -> dict[Label, Levels]:
+    """Find the levels of training for each column of categories or text, or none if it is unlike the training set.
+
+    Args:
+        whole: The table of which `features` are some rows and columns.
+    """
     if "c" not in (booster.feature_types or ()) or not (columns := categorical_labels(features, text=True)):
         return {}
     names = [" ".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in labels_of(features)]
     if validate and booster.feature_names not in (None, names):
         return {}
     labels = labels_of(features)
-    known = known_to(booster, labels, lambda label: levels_of(features, label) if label in columns else [])
+    whole = features if whole is None else whole
+    known = known_to(booster, labels, lambda label: levels_of(whole, label) if label in columns else [])
     found = {at: label for at, label in enumerate(labels) if label in columns}
     return {label: known[at] for at, label in found.items()} if found.keys() == known.keys() else {}
 

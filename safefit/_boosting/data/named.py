@@ -43,7 +43,7 @@ def split_named(X: Frame, named: Named, what: str, ranking: bool) -> tuple[Frame
         for role, value in named.items()
         if (columns := columns_named(value)) and (isinstance(value, str) or set(columns) <= set(labels))
     }
-    if not wanted:
+    if not wanted or not (labels or "y" in wanted):
         return X, named
     taken = [column for columns in wanted.values() for column in columns]
     if missing := [column for column in taken if column not in labels]:

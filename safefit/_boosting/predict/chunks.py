@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from safefit._boosting.predict.inputs import Chunked, from_batches, from_table
+from safefit._boosting.predict.inputs import Chunked, from_batches, from_matrix, from_table
 from safefit._boosting.predict.predictor import Predictor
 from safefit._core.backoff import with_backoff
 from safefit._core.errors import MemoryBudgetError
@@ -31,7 +31,10 @@ def predict_in_chunks(
 ) -> np.ndarray:
     """Predict inside the limit, with an estimator, a Booster, or a Pipeline or search that ends in one."""
     transformers, final = taken_apart(model)
-    predictor, bar = Predictor(final, method or "predict"), Progress(progress)
+    # An estimator's own limit was chosen for its fit, and is no reason to refuse.
+    own = limit if limit.given else parse_limit(getattr(final, "memory_limit", None))
+    allowance = Allowance(budget_in(HOST, own), strict=limit.given or not own.given)
+    predictor, bar = Predictor(final, method or "predict", budget=allowance.budget), Progress(progress)
     if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable and out.dtype.kind in "biuf"):
         raise TypeError(
             "out must be a NumPy array of numbers that can be written to, or a memmap in mode 'r+' or 'w+'."
@@ -42,9 +45,6 @@ def predict_in_chunks(
         each = functools.partial(predict_in_chunks, method=method, out=None, limit=limit)
         lazy = mapped(copy.deepcopy(model), each, X, None, predictor.empty())
         return lazy if out is None else _filled(*fetched(X, lazy), predictor, out, bar)
-    # An estimator's own limit was chosen for its fit, and is no reason to refuse.
-    own = limit if limit.given else parse_limit(getattr(final, "memory_limit", None))
-    allowance = Allowance(budget_in(HOST, own), strict=limit.given or not own.given)
     steps = Transformers(transformers, allowance.budget) if transformers else None
     return predicted(chunked(X, predictor, steps, allowance), predictor, out, bar)
 
@@ -60,6 +60,8 @@ def chunked(
         return from_scan(X, predictor, steps, allowance, base_margin)
     if base_margin is not None:
         raise TypeError("base_margin goes with one table or file. Call predict on each batch.")
+    if isinstance(X, xgboost.DMatrix) and isinstance(predictor.model, xgboost.Booster):
+        return from_matrix(X, predictor, allowance)
     has_batches = is_batches(X) and not (isinstance(X, list | tuple) and not X)
     return (from_batches if has_batches else from_table)(X, predictor, steps, allowance)
 
@@ -99,6 +101,9 @@ def is_on_passing_thread() -> bool:
 
 def _halving(predict: Callable[..., np.ndarray], X: Any, margin: Any) -> Iterator[np.ndarray]:
     """Predict a chunk, in smaller parts if less memory is free than the plan was told."""
+    if isinstance(X, xgboost.DMatrix):
+        yield predict(X)
+        return
     start, size = 0, (rows := length_of(X))
 
     def attempt() -> np.ndarray:

@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import xgboost
+
 from safefit._boosting.data import encoding, sources
 from safefit._boosting.predict.predictor import Predictor
 from safefit._boosting.upstream import XGBRanker
@@ -27,29 +30,44 @@ class Features:
 
     Args:
         names: The columns to select, or None to take all by position.
+
+    Attributes:
+        is_ready: Whether the table that it has learnt needs no change.
     """
 
     def __init__(self, predictor: Predictor, names: Sequence[str] | None) -> None:
         self._predictor, self._names = predictor, names
         self._categories: dict[Label, Levels] | None = None
+        self.is_ready = False
 
     def __call__(self, chunk: Any) -> Any:
+        if self.is_ready:
+            return chunk
         chunk = self._selected(on_host(chunk) if self._predictor.is_on_host else chunk)
         if not library_of(chunk):
             return in_native_byte_order(chunk)
         if self._categories is None:
             self._categories = encoding.categories_for(self._predictor.booster, chunk, self._names is not None)
-        if self._categories:
+        if self._categories and not (
+            library_of(chunk) == "pandas" and encoding.is_read_rightly(chunk, self._categories)
+        ):
             return encoding.to_codes(chunk, self._categories)
         return chunk if sources.is_readable(chunk) else to_numpy(chunk, "X")  # Before 3.0, XGBoost reads only pandas.
 
     def learn(self, table: Any) -> None:
-        """Check a whole table's columns before any work is done. A chunk of polars or Arrow may lack some levels."""
-        self._categories, head = None, self._selected(table if is_sparse(table) else rows_of(table, 0, 0), table)
-        if library_of(head) in ("polars", "pyarrow"):
+        """Check a whole table's columns before any work is done. A chunk may lack some of its levels."""
+        selected = self._selected(
+            head := table if is_sparse(table) else rows_of(table, 0, 0 if hasattr(table, "shape") else 1), table
+        )
+        if library_of(table):
             self._categories = encoding.categories_for(
-                self._predictor.booster, self._selected(table), self._names is not None
+                self._predictor.booster, selected, self._names is not None, table
             )
+        self.is_ready = library_of(head) == "pandas" and self(head) is head
+
+    def cost(self, table: Any) -> Cost:
+        cost, is_copied = self._predictor.cost(table), library_of(table) and not self.is_ready
+        return cost._replace(row=cost.row + 8 * self._predictor.columns) if is_copied else cost
 
     def _selected(self, chunk: Any, whole: Any = None) -> Any:
         if not is_sparse(chunk) and not (is_on_device(chunk) and len(chunk.shape) == 2):
@@ -72,12 +90,22 @@ def from_table(X: Any, predictor: Predictor, steps: Transformers | None, allowan
         raise ValueError("X is a single number. Pass a table, with one row for each point.")
     if steps is None:
         features.learn(X)
-        return Chunked(length_of(X), ((features(chunk), None) for chunk in slices(X, predictor.cost(X), allowance)))
+        return Chunked(length_of(X), ((features(chunk), None) for chunk in slices(X, features.cost(X), allowance)))
     names = steps.columns_among(labels_of(X)) if library_of(X) else None
     if not (rows := length_of(X)):
         return Chunked(0, iter(()))
     cost = steps.cost(by_name(head_of(X, SAMPLE_ROWS), names, "X"), predictor.cost) if rows > SAMPLE_ROWS else Cost(1)
     return Chunked(rows, ((features(steps(by_name(chunk, names, "X"))), None) for chunk in slices(X, cost, allowance)))
+
+
+def from_matrix(X: xgboost.DMatrix, predictor: Predictor, allowance: Allowance) -> Chunked:
+    """Slice a Booster's own kind of input. The slices keep its base margin and its categories."""
+    cost, rows = predictor.cost(X), X.num_row()
+    if type(X) is not xgboost.DMatrix:
+        cost = Cost(predictor.result_bytes, indivisible=f"A {type(X).__name__} cannot be sliced.")
+    size = allowance.rows(cost, rows)
+    parts = (X if size >= rows else X.slice(np.arange(at, min(rows, at + size))) for at in range(0, rows, size))
+    return Chunked(rows, ((part, None) for part in parts))
 
 
 def from_batches(X: Iterable[Any], predictor: Predictor, steps: Transformers | None, allowance: Allowance) -> Chunked:

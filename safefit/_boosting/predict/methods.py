@@ -42,7 +42,10 @@ def own_prediction(estimator: XGBModel, method: UpstreamMethod, X: Any, options:
     limit = parse_limit(getattr(estimator, "memory_limit", None))
     rest = {key: value for key, value in options.items() if key != "base_margin"}
     if is_scan(X) or (is_batches(X) and not hasattr(X, "__array__") and X != []):
-        predictor, allowance = Predictor(estimator, name, method, rest), Allowance(budget_in(HOST, limit), False)
+        predictor, allowance = (
+            Predictor(estimator, name, method, rest, limit.size),
+            Allowance(budget_in(HOST, limit), False),
+        )
         return predicted(chunked(X, predictor, None, allowance, options.get("base_margin")), predictor)
 
     X = _in_trained_order(estimator, X) if options.get("validate_features", True) else X
@@ -53,15 +56,15 @@ def own_prediction(estimator: XGBModel, method: UpstreamMethod, X: Any, options:
         return _whole(estimator, method, X, options)
     margin = options.get("base_margin")
     if rows and (margin is None or np.shape(margin)[:1] == (rows,)):
-        predictor = Predictor(estimator, name, method, rest)
+        predictor = Predictor(estimator, name, method, rest, limit.size)
         cost = predictor.cost(X)
         is_small = cost.of(X) <= min(_PLAINLY_FREE, (limit.size or 0) // 2 if limit.given else _PLAINLY_FREE)
         is_wide = is_sparse(X) and predictor.needs_matrix(X) and X.shape[1] == predictor.columns
         if (is_wide or not is_small) and (predictor.is_on_host or not is_on_device(X)):
             if not is_wide:  # XGBoost checks the columns, in its own words.
                 _whole(estimator, method, head_of(X, 1), rest)
-            chunks = slices(X, cost, Allowance(budget_in(HOST, limit), False))
             (features := Features(predictor, None)).learn(X)
+            chunks = slices(X, features.cost(X), Allowance(budget_in(HOST, limit), False))
             return predicted(Chunked(rows, _with_margins(map(features, chunks), margin, estimator)), predictor)
     if is_few:
         return _whole(estimator, method, X, options)

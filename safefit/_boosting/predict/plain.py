@@ -22,7 +22,9 @@ class Plain(Rule):
     def replace(self, item: Any) -> object:
         if isinstance(item, type):
             return _upstream_class(item)
-        if levels := without_record(booster := move_to_cpu(item.copy())):
+        booster = move_to_cpu(item.copy())
+        booster.__dict__ = {name: value for name, value in vars(booster).items() if not name.startswith("_safefit_")}
+        if levels := without_record(booster):
             names = [booster.feature_names[at] if booster.feature_names else at for at in levels]
             warn(
                 f"This XGBoost cannot store the names of the categories of {names}, so the "

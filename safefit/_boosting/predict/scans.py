@@ -50,7 +50,11 @@ def from_scan(
         return numbers.levels_in(scan, [column], budget)[column]
 
     known = encoding.known_to(predictor.booster, columns, offered)
+    unnamed = {at for at, kind in enumerate(predictor.booster.feature_types or ()) if kind == "c"} - known.keys()
     for at, column in enumerate([*columns, *margins]):
+        if at in unnamed and numbers.is_category(scan.types[column]):
+            remedy = "but the model has no names for its categories. Give their codes, or fit it from a file."
+            raise numbers.wrong_type(scan, column, remedy)
         require_like(scan, column, True, known.get(at))
     if base_margin is not None and not margins and len(base_margin) != rows:
         raise ValueError(f"{scan.name} has {rows:,} rows, but base_margin has {len(base_margin):,}.")
@@ -74,7 +78,7 @@ def from_scan(
 
 def _within(scan: Scan, columns: list[str], allowance: Allowance) -> tuple[Scan, int]:
     try:
-        return within(scan, columns, allowance.budget), allowance.budget
+        return within(scan, columns, allowance.budget, is_alone=True), allowance.budget
     except MemoryBudgetError as error:
         if allowance.strict:
             raise

@@ -13,8 +13,8 @@ from safefit._tables.frames import listed
 Batch: TypeAlias = Any
 
 _MIN_BATCH, _MAX_BATCH = 128 * KIB, 8 * MIB
-# A batch, the one before it, and a cast of either.
-_BATCHES_AT_ONCE = 4
+# A batch, the one before it, and a cast.
+_BATCHES_AT_ONCE = 3
 # Text, lists and the like, whose length is not in their type.
 _VARIABLE_WIDTH = 48
 
@@ -35,6 +35,7 @@ class Scan(ABC):
     index: frozenset[str] = frozenset()
     is_columnar = True
     threads = False
+    batches_in_budget = 64
 
     @abstractmethod
     def count_rows(self) -> int:
@@ -63,12 +64,15 @@ class Scan(ABC):
         return sum(width_of(self.types[column]) for column in columns)
 
     def batch_rows(self, columns: Sequence[str], budget: int) -> int:
-        return max(1, _batch_bytes(budget) // max(1, self.row_bytes(columns)))
+        return max(1, self._batch_bytes(budget) // max(1, self.row_bytes(columns)))
 
     def reading_bytes(self, columns: Sequence[str], budget: int) -> int:
         """Estimate all that a pass holds, in batches of `batch_rows`."""
         heaps = 4 * MIB * min(pa.cpu_count(), len(columns)) * self.threads
-        return self.decoder_bytes(columns) + _BATCHES_AT_ONCE * _batch_bytes(budget) + heaps
+        return self.decoder_bytes(columns) + _BATCHES_AT_ONCE * self._batch_bytes(budget) + heaps
+
+    def _batch_bytes(self, budget: int) -> int:
+        return max(_MIN_BATCH, min(_MAX_BATCH, budget // self.batches_in_budget))
 
 
 def width_of(kind: pa.DataType) -> int:
@@ -106,7 +110,3 @@ def regrouped(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
 def release_pool() -> None:
     """Hand back what Arrow's allocator has kept of a pass."""
     pa.default_memory_pool().release_unused()
-
-
-def _batch_bytes(budget: int) -> int:
-    return max(_MIN_BATCH, min(_MAX_BATCH, budget // 96))

@@ -35,6 +35,8 @@ class FileScan(Scan):
         schema: pa.Schema = None,
         condition: pc.Expression = None,
     ) -> None:
+        # polars stores the columns of its partitions in the files too, with their true types.
+        files = [(file, {key: keys[key] for key in keys if key not in file.schema.names}) for file, keys in files]
         self.name, self._files, self._condition = name, files, condition
         self.is_columnar = all(file.is_columnar for file, _ in files)
         self.types, self._conflicts = _united(files)
@@ -49,7 +51,7 @@ class FileScan(Scan):
     def require(self, columns: Sequence[str]) -> None:
         super().require(columns)
         for file, keys in self._files:
-            counts = Counter([*file.schema.names, *(key for key in keys if key not in file.schema.names)])
+            counts = Counter([*file.schema.names, *keys])
             if missing := [column for column in columns if not counts[column]]:
                 others = (other.name for other, more in self._files if missing[0] in (*other.schema.names, *more))
                 raise ValueError(

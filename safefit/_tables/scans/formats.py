@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from safefit._core.memory.sizes import KIB, MIB
@@ -20,8 +21,10 @@ _PAGE_COPIES, _USUAL_PAGE = 3.5, MIB
 _FOOTER_GROWTH = 10
 # Touching a mapped file brings in its neighbourhood too, up to a huge page.
 _MAPPED_AT_ONCE = 2 * MIB
-# pyarrow reads up to 32 blocks of text ahead, and parses several.
-_TEXT_BLOCKS = 160
+# pyarrow reads 32 blocks of a CSV file ahead, and parses some more.
+_CSV_BLOCK, _CSV_BLOCKS = 256 * KIB, 64
+# A file of another format, as it is decoded.
+_DECODED_GROWTH = 3
 
 
 class File(ABC):
@@ -147,21 +150,37 @@ class ArrowFile(File):
 
 
 class Fragment(File):
-    """Any other part of a `pyarrow.dataset.Dataset`, such as a CSV file, through pyarrow's scanner."""
+    """Any other part of a `pyarrow.dataset.Dataset`, through pyarrow's scanner, which may run ahead to its end."""
 
     def __init__(self, name: str, fragment: "pa.dataset.Fragment", schema: pa.Schema) -> None:
         self.name, self._fragment, self.rows, self.column_bytes = name, fragment, None, {}
-        self._schema, present = schema, set(fragment.physical_schema.names)
+        present = set(fragment.physical_schema.names)
         self.schema = pa.schema(field for field in schema if field.name in present)
         if hasattr(fragment, "path"):
             with fragment.open() as opened:
-                self.is_columnar, self.fixed_bytes = False, min(3 * opened.size(), _TEXT_BLOCKS * MIB)
+                self.is_columnar, self.fixed_bytes = False, _DECODED_GROWTH * opened.size()
 
     def read(self, columns: Sequence[str], rows: int, threads: bool) -> Iterator[pa.RecordBatch]:
-        # With threads, the scanner runs ahead of its reader without a bound.
-        yield from self._fragment.to_batches(
-            self._schema, list(columns), batch_size=rows, batch_readahead=0, fragment_readahead=0, use_threads=False
-        )
+        yield from self._fragment.to_batches(self.schema, list(columns), batch_size=rows, use_threads=False)
+
+
+class CsvFragment(Fragment):
+    """A CSV file of a dataset, through pyarrow's streaming reader with the dataset's options."""
+
+    def __init__(self, name: str, fragment: "pa.dataset.FileFragment", schema: pa.Schema) -> None:
+        super().__init__(name, fragment, schema)
+        self._reading = fragment.format.default_fragment_scan_options.read_options
+        if self._reading.block_size == pyarrow.csv.ReadOptions().block_size:
+            self._reading.block_size = _CSV_BLOCK
+        self.fixed_bytes = min(self.fixed_bytes, _CSV_BLOCKS * self._reading.block_size)
+
+    def read(self, columns: Sequence[str], rows: int, threads: bool) -> Iterator[pa.RecordBatch]:
+        fragment = self._fragment
+        converting = fragment.format.default_fragment_scan_options.convert_options
+        converting.column_types, converting.include_columns = self.schema, list(columns)
+        with fragment.filesystem.open_input_stream(fragment.path) as stream:
+            for block in pyarrow.csv.open_csv(stream, self._reading, fragment.format.parse_options, converting):
+                yield from (block.slice(start, rows) for start in range(0, len(block), rows))
 
 
 def _measured_decoder(file: pq.ParquetFile, column: str) -> int:

@@ -14,7 +14,7 @@ from narwhals.dependencies import is_polars_lazyframe
 
 from safefit._tables.scans.base import Scan
 from safefit._tables.scans.files import FileScan, Keys, blaming
-from safefit._tables.scans.formats import ArrowFile, File, Fragment, ParquetFile
+from safefit._tables.scans.formats import ArrowFile, CsvFragment, File, Fragment, ParquetFile
 from safefit._tables.scans.queries import QueryScan
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -85,15 +85,14 @@ def _from_dataset(dataset: Any) -> Scan:
     condition, files = dataset._scan_options.get("filter"), []
     for fragment in dataset._get_fragments(condition):
         file: File
+        kind = getattr(fragment, "format", None)
         with blaming(name := getattr(fragment, "path", "The dataset")):
-            if isinstance(fragment, ds.ParquetFileFragment):
+            if isinstance(kind, ds.ParquetFileFormat):
                 file = ParquetFile(name, fragment.open, [group.id for group in fragment.row_groups])
-            elif isinstance(getattr(fragment, "format", None), ds.IpcFileFormat) and isinstance(
-                fragment.filesystem, LocalFileSystem
-            ):
+            elif isinstance(kind, ds.IpcFileFormat) and isinstance(fragment.filesystem, LocalFileSystem):
                 file = ArrowFile(name, Path(name))
             else:
-                file = Fragment(name, fragment, dataset.schema)
+                file = (CsvFragment if isinstance(kind, ds.CsvFileFormat) else Fragment)(name, fragment, dataset.schema)
         keys = ds.get_partition_keys(fragment.partition_expression)
         types = {key: dataset.schema.field(key).type for key in keys if key in dataset.schema.names}
         files.append((file, {key: pa.scalar(keys[key], kind) for key, kind in types.items()}))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from safefit._core.memory.host import HOST
 from safefit._core.memory.sizes import MIB
 from safefit._tables.frames import Frame
 from safefit._tables.scans.base import Batch, Scan, standard_type
@@ -31,6 +32,7 @@ class QueryScan(Scan):
     name = "The LazyFrame"
 
     def __init__(self, query: Frame) -> None:
+        self.used_at_first = HOST.used()
         self._polars = polars = sys.modules["polars"]
         # The levels of a Categorical are shared by all frames of the process, so they say nothing about this one.
         self._query = query.cast({polars.Categorical: polars.String})

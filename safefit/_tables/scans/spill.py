@@ -24,21 +24,23 @@ class Spill(Scan):
     """A copy of some columns, whose batches cost nothing to decode. It has no name on disk, and ends with the object.
 
     Attributes:
-        peak: The memory that making it took.
-        is_query: Whether polars took that memory, which can only be estimated.
+        query_peak: The memory that polars took to make it, which can only be estimated beforehand.
     """
+
+    batches_in_budget = 20
 
     def __init__(self, scan: Scan, groups: Sequence[Sequence[str]], budget: int) -> None:
         self.name, self.types = scan.name, {column: scan.types[column] for group in groups for column in group}
-        self._groups, self._block_rows = groups, scan.batch_rows(list(self.types), budget)
-        self._budget, self._folder, self.is_query = budget, temporary_parent(), isinstance(scan, QueryScan)
+        self._groups, self._block_rows = groups, self.batch_rows(list(self.types), budget)
+        self._budget, self._folder = budget, temporary_parent()
         self._file = tempfile.SpooledTemporaryFile(min(budget // 64, 16 * MIB) + 1, dir=str(self._folder))  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         meter = Meter(HOST)
         try:
             copies = [self._copy(scan, group) for group in groups]
         finally:
-            self.peak = meter.stop()
+            peak = meter.start + meter.stop()
+        self.query_peak = peak - scan.used_at_first if isinstance(scan, QueryScan) else 0
         self._offsets, counts = zip(*copies, strict=True)
         if len(set(counts)) > 1:
             raise ValueError(f"{scan.name} gave {min(counts):,} rows, and then {max(counts):,}. It must not change.")
@@ -84,15 +86,18 @@ class Spill(Scan):
         return offsets, rows
 
 
-def within(scan: Scan, columns: Sequence[str], budget: int) -> Scan:
+def within(scan: Scan, columns: Sequence[str], budget: int, is_alone: bool = False) -> Scan:
     """Give a scan that reads these columns in a small part of the budget, as often as needed and always alike.
+
+    Args:
+        is_alone: Whether only small chunks share the budget with it, as in predicting.
 
     Raises:
         MemoryBudgetError: If one column alone is too much.
     """
     scan.require(columns)
     scan.threads = budget >= _BUDGET_PER_THREAD * pa.cpu_count()
-    if scan.is_columnar and scan.reading_bytes(columns, budget) <= _DIRECT_SHARE * budget:
+    if scan.is_columnar and scan.reading_bytes(columns, budget) <= _DIRECT_SHARE * (1 + is_alone / 2) * budget:
         return scan
     scan.threads = False
     groups = _groups(scan, columns, int(_GROUP_SHARE * budget)) if scan.is_columnar else [list(columns)]
@@ -100,7 +105,7 @@ def within(scan: Scan, columns: Sequence[str], budget: int) -> Scan:
         raise MemoryBudgetError(
             int(1.3 * needed) + MIB,
             budget,
-            f"Decoding {scan.name} takes that much. Raise memory_limit, or write it as Parquet with small row groups.",
+            f"{scan.name} takes that to decode. Raise memory_limit, or write it as Parquet in small row groups.",
         )
     spill = Spill(scan, groups, budget)
     release_pool()
@@ -110,10 +115,10 @@ def within(scan: Scan, columns: Sequence[str], budget: int) -> Scan:
 
 def overrun(scan: Scan, budget: int) -> str | None:
     """Write the warning that is due if reading took more than the budget, as a query with a sort or a join may."""
-    if not isinstance(scan, Spill) or not scan.is_query or scan.peak <= budget:
+    if not isinstance(scan, Spill) or scan.query_peak <= budget:
         return None
     return (
-        f"polars took {format_bytes(scan.peak)} to run the query, and {format_bytes(budget)} is allowed. Write its "
+        f"polars took {format_bytes(scan.query_peak)} for the query, and {format_bytes(budget)} is allowed. Write its "
         "result with sink_parquet, and pass the path."
     )
 
