@@ -172,5 +172,8 @@ def _nearest_definite(matrix: Array) -> Array:
     """Mend what a rough solve has left asymmetric, or slightly indefinite."""
     if not np.isfinite(matrix).all():
         return matrix
-    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
-    return vectors * np.abs(values) @ vectors.T
+    # In units of its diagonal, so that a parameter with no effect gets none from the rounding of the others.
+    roots = np.sqrt(np.abs(matrix.diagonal()))
+    scales = np.outer(roots, roots)
+    values, vectors = np.linalg.eigh((matrix + matrix.T) / np.where(scales > 0, 2 * scales, np.inf))
+    return vectors * np.abs(values) @ vectors.T * scales

@@ -7,21 +7,24 @@ from safefit._core.errors import MemoryBudgetError
 from safefit._gp.exact.objective import ExactObjective
 from safefit._gp.optimizers.base import GiveWay, Optimizer, Outcome, Problem
 from safefit._gp.optimizers.large.replica import Replica
-from safefit._gp.optimizers.large.subsample import samples_of, shows_a_signal
+from safefit._gp.optimizers.large.subsample import samples_of, shows_a_signal, starts_on
 from safefit._gp.optimizers.large.surface import LossChanged, SolverSurface
 from safefit._gp.optimizers.newton.search import MOST_COORDINATES, NAME, SETTINGS, Search, is_left_to_safefit
 from safefit._gp.optimizers.newton.space import Space
 from safefit._gp.optimizers.newton.trust_region import Array, Breakdown, TrustRegion
 from safefit._gp.upstream.threads import evaluation_lock
 
-# With more, as for a deep kernel or inducing points, the curvature costs more evaluations than it saves.
+# With more, as for a deep kernel, the curvature costs more evaluations than it saves.
 _MOST_PRODUCTS = 64
-# What a step must be expected to gain, in nats a row. From the least, it grows with the cost of a step.
-_LEAST_TOLERANCE, _TOLERANCE_PER_ROW, _MOST_TOLERANCE = {8: 2e-6, 4: 1e-5}, 1e-8, 3e-5
+_FEWEST_ROWS = 300  # Up to here, the passes through a copy of the model cost more than L-BFGS-B's further steps.
+# What a step must be expected to gain, in nats a row, by the size of a number.
+_TOLERANCE = {8: 2e-6, 4: 1e-5}
 _ROUNDING = {8: 0.0, 4: 1e-5}  # Of the loss, by the size of a number.
 # In nats. Ten probes cost the optimum 0.05 for each parameter, and a sample's optimum is further off still.
 _PROBE_TOLERANCE, _PROBE_SLACK, _SAMPLE_TOLERANCE = 0.01, 1.0, 0.05
 _MOST_STEPS = 100
+# On a first sample of up to so many rows, further starts are begun for so many steps, and must win by so many nats.
+_MOST_ROWS_FOR_STARTS, _SPARE_STEPS, _CLEAR_WIN = 1000, 50, 2.0
 
 
 class LargeNewton(Optimizer):
@@ -30,8 +33,12 @@ class LargeNewton(Optimizer):
     def applies(self, problem: Problem) -> bool:
         if not (is_left_to_safefit(problem) and isinstance(objective := problem.objective, ExactObjective)):
             return False
-        values = sum(parameter.numel() for parameter in problem.parameters.values())
-        return objective.solver.tiling is not None and 0 < values <= MOST_COORDINATES * objective.solver.model.matrices
+        solver, values = objective.solver, sum(parameter.numel() for parameter in problem.parameters.values())
+        if solver.tiling is None or solver.model.size <= _FEWEST_ROWS:
+            return False
+        # Inducing points are placed by the collapsed bound's trace term, of which the information knows nothing.
+        has_points = any(name.endswith("inducing_points") for name in problem.parameters)
+        return not has_points and 0 < values <= MOST_COORDINATES * solver.model.matrices
 
     def run(self, problem: Problem) -> Outcome:
         assert isinstance(problem.objective, ExactObjective)
@@ -59,8 +66,13 @@ class LargeNewton(Optimizer):
             space.restore()
             raise
         space.write(descent.point)
-        if not (descent.has_converged or self._search.stopped_by):
-            raise GiveWay  # The next goes on from here, and has the retries and the upcast behind it.
+        if not self._search.stopped_by:
+            if not descent.has_converged:
+                raise GiveWay  # The next goes on from here, and has the retries and the upcast behind it.
+            if not (whole.is_estimate or shows_a_signal(whole, descent.point, descent.loss)):
+                # Where all looks like noise there are many shallow optima, and upstream's path may lead past them.
+                space.restore()
+                raise GiveWay
         return self._search.outcome(descent.loss)
 
     def _start_from_samples(self, problem: Problem, whole: SolverSurface) -> None:
@@ -68,8 +80,7 @@ class LargeNewton(Optimizer):
         try:
             for sample in samples_of(problem, whole):
                 sample.curvature = whole.curvature
-                descent = _trust_region(sample, point, _SAMPLE_TOLERANCE)
-                self._search.follow(descent, sample.space.write, to_beat=-math.inf)
+                descent = self._fit_sample(sample, point, is_first=point is self._best)
                 # Fitted to what looks like noise, the parameters go anywhere, and more rows may not bring them back.
                 if shows_a_signal(sample, descent.point, descent.loss):
                     point, whole.curvature = descent.point, sample.curvature
@@ -82,6 +93,23 @@ class LargeNewton(Optimizer):
             # The model may have been fitted before, or set to what a sample is too sparse to show.
             with contextlib.suppress(LossChanged):
                 self._best = whole.better_of(self._best, point)
+
+    def _fit_sample(self, sample: SolverSurface, point: Array, is_first: bool) -> TrustRegion:
+        def descend_from(start: Array) -> TrustRegion:
+            descent = _trust_region(sample, sample.objective.ranks.broadcast(start), _SAMPLE_TOLERANCE)
+            self._search.follow(descent, sample.space.write, to_beat=-math.inf)
+            return descent
+
+        starts = starts_on(sample) if is_first and sample.rows <= _MOST_ROWS_FOR_STARTS else None
+        leader, spare_steps = descend_from(point), _SPARE_STEPS
+        for start in starts.further(leader.point) if starts else ():
+            if self._search.stopped_by or spare_steps <= 0:
+                break
+            with contextlib.suppress(Breakdown):
+                other = descend_from(start)
+                leader = other if other.loss < leader.loss - _CLEAR_WIN / sample.rows else leader
+                spare_steps -= other.taken
+        return leader
 
     def _descend(self, whole: SolverSurface) -> TrustRegion:
         while True:
@@ -99,8 +127,6 @@ def _trust_region(surface: SolverSurface, start: Array, least_gain: float = 0.0)
     """Set up a descent. `least_gain` is in nats, for each parameter."""
     space, itemsize = surface.space, surface.objective.solver.model.itemsize
     least_gain = max(least_gain, _PROBE_TOLERANCE * surface.is_estimate) * len(start)
-    tolerance = max(
-        _LEAST_TOLERANCE[itemsize], min(_TOLERANCE_PER_ROW * surface.rows, _MOST_TOLERANCE), least_gain / surface.rows
-    )
+    tolerance = max(_TOLERANCE[itemsize], least_gain / surface.rows)
     slack = _ROUNDING[itemsize] + surface.is_estimate * (_PROBE_SLACK / surface.rows + 1e-4)
     return TrustRegion(surface, start, space.lower, space.upper, tolerance, slack, most_steps=_MOST_STEPS)

@@ -1,17 +1,24 @@
 """A start for a large fit, from fits on ever larger samples of its rows. Each has a third of the next one's."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from safefit._core.run import Run
 from safefit._gp.exact.loss import noise_and_residual, prior_for
 from safefit._gp.exact.objective import SolvedObjective
+from safefit._gp.kernels.sizing import Survey
 from safefit._gp.optimizers.base import Problem
 from safefit._gp.optimizers.large.replica import Replica
 from safefit._gp.optimizers.large.surface import SolverSurface
+from safefit._gp.optimizers.newton.arrays.reading import read
+from safefit._gp.optimizers.newton.arrays.surface import ArraySurface
+from safefit._gp.optimizers.newton.space import as_array
+from safefit._gp.optimizers.newton.starts import Clues, Starts
 from safefit._gp.optimizers.newton.trust_region import Array
 from safefit._gp.solvers.base import Solver
 from safefit._gp.solvers.select import ranked_solvers
@@ -37,9 +44,7 @@ def samples_of(problem: Problem, whole: SolverSurface) -> Iterator[SolverSurface
     while (points := sizes[-1] // _GROWTH) >= max(_FEWEST_POINTS, rows / model.outputs):
         sizes.append(points)
     for points in sizes[:0:-1]:
-        size = points * model.outputs
-        iterates = whole.is_estimate and size > _EXACT_UP_TO
-        smaller = dataclasses.replace(model, points=points, rank=preconditioner_rank(size), chose_iterative=iterates)
+        smaller = _thinned(model, points, iterates=whole.is_estimate and points * model.outputs > _EXACT_UP_TO)
         fitting = (each for each in ranked_solvers(smaller, budget) if each.tiling is not None and each.bytes <= budget)
         if (solver := next(fitting, None)) is None:
             continue
@@ -49,16 +54,34 @@ def samples_of(problem: Problem, whole: SolverSurface) -> Iterator[SolverSurface
         yield SolverSurface(_SampleObjective(problem, replicas[0], solver), replicas[0].space, replicas[1])
 
 
+def starts_on(sample: SolverSurface) -> Starts | None:
+    """List where else one model's search may begin, as a small fit does. The sample must not have moved yet."""
+    mll, space = sample.objective.mll, sample.space
+    if sample.objective.solver.model.matrices > 1:
+        return None
+    clues = Clues(as_array(mll.model.train_targets).ravel(), [], [])
+    with evaluation_lock(sample.objective.ranks.size), contextlib.suppress(NotImplementedError):
+        clues = ArraySurface(read(mll, space), space, sample.priors).clues
+    names = np.array([block.name for block in space.blocks.values() for _ in range(block.parameter.numel())])
+    kernels = sum(block.name == "raw_lengthscale" for block in space.blocks.values())
+    return Starts(space, names, kernels, sample.priors.derivatives(space.start)[1], clues, space.start)
+
+
 @torch.no_grad()
-def shows_a_signal(sample: SolverSurface, point: Array, loss: float) -> bool:
+def shows_a_signal(surface: SolverSurface, point: Array, loss: float) -> bool:
     """Tell whether a fit explains its targets clearly better than independent noise does."""
-    mll, axis = sample.objective.mll, -sample.objective.solver.model.event_dimensions
+    mll, axis = surface.objective.mll, -surface.objective.solver.model.event_dimensions
     targets = mll.model.train_targets
-    sample.space.write(point)
+    surface.space.write(point)
     log_priors = with_priors(mll, targets.new_zeros(targets.shape[:axis]), likelihood_arguments(mll.model))
     as_noise = targets.size(axis) * (2 * math.pi * math.e * targets.var(axis)).log().sum() / 2
-    gain = float(as_noise - log_priors.sum()) - loss * sample.rows
-    return sample.objective.ranks.broadcast(gain > _EVIDENCE * len(point))
+    gain = float(as_noise - log_priors.sum()) - loss * surface.rows
+    return surface.objective.ranks.broadcast(gain > _EVIDENCE * len(point))
+
+
+def _thinned(model: Survey, points: int, iterates: bool) -> Survey:
+    rank, data = preconditioner_rank(points * model.outputs), model.data and _thinned(model.data, points, iterates)
+    return dataclasses.replace(model, points=points, rank=rank, chose_iterative=iterates, data=data)
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from safefit._gp.exact.objective import SolvedObjective
 from safefit._gp.optimizers.large.information import Information
 from safefit._gp.optimizers.large.replica import Replica
 from safefit._gp.optimizers.newton.priors import Priors
-from safefit._gp.optimizers.newton.space import Space
+from safefit._gp.optimizers.newton.space import BENDING, Space
 from safefit._gp.optimizers.newton.trust_region import Array, Surface
 
 # So many products for the curvature cost as much as the rest of an evaluation. One that takes more is made anew that
@@ -41,7 +41,7 @@ class SolverSurface(Surface):
     """
 
     def __init__(self, objective: SolvedObjective, space: Space, replica: Replica) -> None:
-        self.objective, self.space, self._priors = objective, space, Priors(objective.mll.model, space)
+        self.objective, self.space, self.priors = objective, space, Priors(objective.mll.model, space)
         solver, targets = objective.solver, objective.mll.model.train_targets
         self.rows = targets.shape[-solver.model.event_dimensions :].numel()
         self.information = objective.with_backoff(lambda: Information(replica, objective.solver))
@@ -92,7 +92,11 @@ class SolverSurface(Surface):
         gradient, matrix = self.objective.ranks.broadcast((self.space.gradient(self._point), self.information.matrix))
         is_first = not np.isfinite(self._curved_at).all()
         if matrix is not None:
-            self.curvature = (matrix + np.diag(self._priors.curvature(self._point))) / self.rows
+            of_priors, diagonal = self.priors.derivatives(self._point)
+            # The information is also blind to a parameter that the replica reads from the model, through a closure.
+            bends = self.space.is_log | (matrix.diagonal() == 0)
+            diagonal = diagonal + BENDING * np.abs(gradient * self.rows - of_priors) * bends
+            self.curvature = (matrix + np.diag(diagonal)) / self.rows
         elif not is_first:
             return gradient, None
         self._curved_at, self._credit = self._point, 0
