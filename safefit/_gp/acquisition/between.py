@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from safefit._gp.acquisition.room import Room
 from safefit._gp.acquisition.search import Search
-from safefit._gp.upstream.acquisition import extent_of, is_module
+from safefit._gp.upstream.acquisition import extent_of, is_module, parts_of
 from safefit._gp.upstream.standins import renamed, standing_in
 from safefit._torch.peaks import CeilingReached
 
@@ -50,7 +50,7 @@ def _means(posterior: Any, size: int, X: Tensor) -> SimpleNamespace:
 @contextlib.contextmanager
 def baseline_guarded(function: Any, search: Search, room: Room) -> Iterator[None]:
     """Stop `set_X_pending` before it passes the budget, if the function has a baseline so large that it might."""
-    size = max(extent_of(function)[1::2]) if search.later_pending and is_module(function) else 0
+    size = max(extent_of(parts_of(function))[1::2]) if search.later_pending and is_module(function) else 0
     values = sum(gp.train_targets.nbytes // gp.train_inputs[0].size(-2) for gp in room.models)
     length = size + _BASELINE_SAMPLES + max((gp.train_inputs[0].size(-2) for gp in room.models), default=0)
     bound = _BASELINE_COPIES * size * length * max(8, values)

@@ -52,7 +52,7 @@ def estimate_for(function: Any, posteriors: dict[Module, DirectPosterior]) -> Es
         samples = function.sample_shape.numel()
 
     def estimate(X: Tensor) -> tuple[int, int]:
-        pending, baseline = extent_of(function)[:2]
+        pending, baseline = extent_of([function])
         q, shared, each = X.size(-2) + pending, 0, 0
         for part in parts:
             rows, columns = part.rows + baseline, max(part.columns, X.size(-1))

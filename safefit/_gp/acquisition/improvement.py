@@ -98,15 +98,15 @@ def _utility(u: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
 def _fat_maximum(utility: Tensor, slope: Tensor | None, tau: float) -> tuple[Tensor, Tensor | None]:
     """Compute exp(fatmax(log(utility))) over the last axis, and carry the derivative on."""
     # Reductions over a short last axis are slow, so the q points become the first.
-    utility = utility.movedim(-1, 0).contiguous()
-    largest = utility.amax(0)
-    gaps = (largest / utility).log_().div_(tau).add_(1)
+    logs = utility.movedim(-1, 0).contiguous().log()
+    largest = logs.amax(0)
+    gaps = (largest - logs).div_(tau).add_(1)
     shares = (gaps * gaps).add_(1).reciprocal_()
     total = shares.sum(0)
-    best = (2 * total).log_().mul_(tau).exp_().mul_(largest)
+    best = (2 * total).log_().mul_(tau).add_(largest).exp_()
     if slope is not None:
         pull = gaps.mul_(shares).mul_(shares).mul_(2 / total)
-        is_largest = (utility == largest).to(pull.dtype)
+        is_largest = (logs == largest).to(pull.dtype)
         pull.addcmul_(is_largest, (1 - pull.sum(0)) / is_largest.sum(0))
-        slope.mul_(pull.mul_(best).div_(utility).movedim(0, -1))
+        slope.div_(utility).mul_(pull.mul_(best).movedim(0, -1))
     return best.unsqueeze(-1), slope

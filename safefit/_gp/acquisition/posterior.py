@@ -19,7 +19,7 @@ from safefit._gp.kernels.prior import Route
 from safefit._gp.kernels.stationary import Stationary, recognise
 from safefit._gp.posterior.tiled import TiledFactors
 from safefit._gp.upstream.private import noise_variances
-from safefit._gp.upstream.single_task import has_plain_noise, is_pointwise, settings_are_usual, transformed_posterior
+from safefit._gp.upstream.single_task import affine_inputs, has_plain_noise, is_pointwise, settings_are_usual, transformed_posterior
 from safefit._torch.precision import full_precision
 
 _ROUTES, _CONSTANT_MEANS, _ROWS_AT_ONCE = (Route.STATIONARY, Route.KERNEL), (ConstantMean, ZeroMean), 128
@@ -60,7 +60,7 @@ class DirectPosterior:
         self._model, self._upstream = model, model.posterior
         self.outputs, self.has_pointwise_inputs = model.num_outputs, is_pointwise(model)
         self._train_x = train_x = model.train_inputs[0].detach()[(0,) * (self.outputs > 1)]
-        self.rows, self.columns = train_x.shape
+        self.rows, self.columns, self._affine = *train_x.shape, affine_inputs(model)
         stationary = _smooth_stationary(model)
         self.is_stationary = stationary is not None
         self._kernel: Covariance = (
@@ -127,7 +127,11 @@ class DirectPosterior:
         """Transform test points. None if they, or the settings in force, are for the model's own code to deal with."""
         if not isinstance(X, Tensor) or X.dim() < 2 or self._model.training or not settings_are_usual():
             return None
-        x, like = self._model.transform_inputs(X), self._train_x
+        like = self._train_x
+        if self._affine is not None and (X.size(-1), X.dtype, X.device) == (self.columns, like.dtype, like.device):
+            x = (X - self._affine[0]) / self._affine[1]  # BoTorch's checks take longer than the rest of this posterior.
+        else:
+            x = self._model.transform_inputs(X)
         return x if x.numel() and (x.size(-1), x.dtype, x.device) == (like.size(-1), like.dtype, like.device) else None
 
     def moments(self, x: Tensor, baseline: Tensor | None = None) -> Moments:

@@ -6,6 +6,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from botorch.generation import gen
+from threadpoolctl import threadpool_limits
+from safefit._torch.blas import scipy_threads
 from torch.nn import Module
 
 from safefit._core.errors import MemoryBudgetError, warn
@@ -25,7 +28,7 @@ from safefit._gp.acquisition.search import Search
 from safefit._gp.acquisition.sizing import Sizer
 from safefit._gp.upstream.acquisition import changed_by_a_search, is_module, parts_of, restored_after
 from safefit._gp.upstream.sobol import lean_sobol
-from safefit._gp.upstream.standins import standing_in
+from safefit._gp.upstream.standins import renamed, standing_in
 from safefit._torch.accelerator import pool_of
 
 _CURRENT: ContextVar["Session | None"] = ContextVar("safefit_acquisition", default=None)
@@ -51,7 +54,7 @@ class Session:
         garbage = FantasyCollector(functions, self._run, self._models.members)
         with contextlib.ExitStack() as stack:
             for function in functions:
-                if id(function) not in self._served and callable(function):
+                if id(function) not in self._served and callable(function) and type(function) is not Proxy:
                     self._served[id(function)] = self._serve(function, search, garbage, stack)
                     stack.callback(self._served.pop, id(function))
             yield [self._served.get(id(function), function) for function in functions]
@@ -97,6 +100,8 @@ def served(functions: list[Any], device: torch.device, limit: Limit, search: Sea
             raise room.refuse(room.budget - room.free + search.least_bytes(), _SEARCH_REMEDY)
         stack.callback(_CURRENT.reset, _CURRENT.set(session))
         stack.enter_context(lean_sobol())
+        if getattr(gen, "threadpool_limits", None) is threadpool_limits:
+            stack.enter_context(renamed(gen, "threadpool_limits", _limit_threads))
         stack.enter_context(best_points_found_in_chunks(room))
         yield stack.enter_context(session.serving(functions, search)), room.free
     if session.obstacles:
@@ -106,3 +111,8 @@ def served(functions: list[Any], device: torch.device, limit: Limit, search: Sea
                 f"The search took {format_bytes(peak)}, and {format_bytes(room.budget)} was allowed. Its batches "
                 f"could not be sized: {obstacle}. Set init_batch_limit and batch_limit in options, or max_batch_size."
             )
+
+
+def _limit_threads(limits: int, user_api: str) -> contextlib.AbstractContextManager[object]:
+    """Limit BLAS as BoTorch does around each L-BFGS-B, without its milliseconds of searching for the libraries."""
+    return scipy_threads(limits) if user_api == "blas" else threadpool_limits(limits, user_api)

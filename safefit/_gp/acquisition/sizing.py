@@ -18,7 +18,7 @@ from safefit._gp.acquisition.estimate import Estimate
 from safefit._gp.acquisition.garbage import GARBAGE_SHARE, FantasyCollector
 from safefit._gp.acquisition.room import Room
 from safefit._gp.acquisition.search import Search
-from safefit._gp.upstream.acquisition import appended_pending, enumerates_subsets, extent_of, forget_pending, twin_of
+from safefit._gp.upstream.acquisition import appended_pending, enumerates_subsets, extent_of, forget_pending, parts_of, twin_of
 from safefit._torch.accelerator import preserved_random_state
 from safefit._torch.peaks import CeilingReached
 from safefit._torch.probing import Probe
@@ -61,11 +61,11 @@ class Sizer:
         self._widest_that_fits = _FEW_SUBSETS
         self._first_pending = appended_pending(function) or 0
         self.obstacle: str | None = None
-        self.room, self.held_bytes = room, 0
+        self.room, self.held_bytes, self.has_estimate, self._parts = room, 0, estimate is not None, parts_of(function)
 
     def kind_of(self, X: Tensor) -> tuple[Hashable, bool]:
         """Gather what the memory for one t-batch depends on."""
-        return (X.shape[X.dim() > 2 :], X.dim(), extent_of(self._function)), needs_gradient(X)
+        return (X.shape[X.dim() > 2 :], X.dim(), extent_of(self._parts)), needs_gradient(X)
 
     def size_for(self, X: Tensor) -> int | None:
         """Return how many of the t-batches of `X` to evaluate at once, or None to leave it whole.
@@ -138,6 +138,8 @@ class Sizer:
                 points = batches[[index % len(batches) for index in range(count)]]
                 values = self._evaluate(twin, points if X.dim() > 2 else points[0], with_gradient)
             if values != (count,) and (count, values) != (1, ()):
+                if X.dim() == 3 and len(X) > 1:
+                    self.obstacle = "the function does not give one value for each t-batch"
                 return None
             self._totals[shape] = max(1, tracker.total // count)
             return max(1, tracker.peak - min(before, tracker.live)) / count

@@ -33,9 +33,9 @@ def parts_of(function: Any) -> list[Any]:
     return [function, *wrapped]
 
 
-def extent_of(function: Any) -> tuple[int, ...]:
-    """Count its pending points and its baseline, which are what a search changes."""
-    held = (_attribute(part, name) for part in parts_of(function) for name in ("X_pending", "X_baseline"))
+def extent_of(parts: list[Any]) -> tuple[int, ...]:
+    """Count the pending points and the baseline of each part, which are what a search changes."""
+    held = (_attribute(part, name) for part in parts for name in ("X_pending", "X_baseline"))
     return tuple(points.size(-2) if isinstance(points, Tensor) and points.dim() > 1 else 0 for points in held)
 
 
@@ -43,7 +43,7 @@ def appended_pending(function: Any) -> int | None:
     """Count the pending points that it appends to each t-batch. None if such points join its baseline instead."""
     if any(getattr(part, "incremental", False) or getattr(part, "cache_pending", False) for part in parts_of(function)):
         return None
-    return max(extent_of(function)[::2]) if hasattr(function, "set_X_pending") else None
+    return max(extent_of(parts_of(function))[::2]) if hasattr(function, "set_X_pending") else None
 
 
 def forget_pending(function: Any) -> None:

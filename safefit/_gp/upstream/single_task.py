@@ -78,6 +78,21 @@ def is_pointwise(model: Any) -> bool:
     return True
 
 
+def affine_inputs(model: Any) -> tuple[Tensor, Tensor] | None:
+    """Give the offset and the divisor of each column, if its input transform does no more than apply those."""
+    transform = getattr(model, "input_transform", None)
+    if type(transform) not in (transforms.Normalize, transforms.InputStandardize) or not is_pointwise(model):
+        return None
+    own: Any = transform
+    like, columns = model.train_inputs[0], getattr(own, "indices", None)
+    if own.reverse or not (own.transform_on_eval and own.transform_on_fantasize) or own.offset.dim() > 2:
+        return None
+    offset, divisor = like.new_zeros(like.size(-1)), like.new_ones(like.size(-1))
+    for whole, values in ((offset, own.offset), (divisor, own.coefficient)):
+        whole[slice(None) if columns is None else columns] = values.to(like).flatten()
+    return offset, divisor
+
+
 def members_of(model: Module) -> list[Module]:
     """List the models whose outputs stand side by side in this one's posterior."""
     is_list = isinstance(model, ModelListGP) and has_method_of(ModelListGP, model, "posterior")
