@@ -1,9 +1,4 @@
-"""qLogEI and qLogNEI from their sampled improvements, in one pass that also gives the gradient.
-
-With u the improvement over τ₀, each sample's utility is τ₀ (softplus(u) + 0.1 / (1 + u²)). Its logarithm goes through
-a fat-tailed maximum over the q points, and the result is the logarithm of the mean (Ament et al. 2023). As τ₀ is tiny,
-the softplus is max(u, 0) for all but a few samples, and at q = 1 no logarithm is needed before the mean.
-"""
+"""Standing in for the `forward` of qLogEI and qLogNEI."""
 
 import contextlib
 import functools
@@ -16,35 +11,44 @@ from botorch.utils.safe_math import fatmax, log_fatplus, logmeanexp
 from botorch.utils.transforms import match_batch_shape
 from torch import Tensor
 
-from safefit._gp.upstream.monte_carlo import log_improvement_temperatures, objectives_and_incumbents
+from safefit._gp.acquisition import closed_form
+from safefit._gp.acquisition.posterior import DirectPosterior
+from safefit._gp.acquisition.utility import log_mean_utility
+from safefit._gp.upstream.monte_carlo import incumbents, log_improvement_temperatures, sampled_objectives
 from safefit._gp.upstream.standins import standing_in
 
-_TAIL = 0.1  # The weight of the Cauchy tail.
-_CURVED_WITHIN = 50  # Beyond this |u|, the softplus differs from max(u, 0) by less than the tail's rounding.
+Temperatures = tuple[float, float]  # Of the soft clamp, and of the maximum.
 
 
 @contextlib.contextmanager
-def improving_directly(function: Any) -> Iterator[None]:
-    """Stand in for the function's `forward`, if that is BoTorch's log improvement."""
+def improving_directly(function: Any, parts: list[DirectPosterior] | None) -> Iterator[None]:
+    """Stand in for the function's `forward`, if that is BoTorch's log improvement. Nothing stands in for it yet."""
     if (taus := log_improvement_temperatures(function)) is None:
         yield
         return
-    with standing_in(function, "forward", functools.partial(_forward, function, *taus)):
+    part = parts[0] if parts and closed_form.qualifies(function, parts) else None
+    with standing_in(function, "forward", functools.partial(_forward, function, part, taus)):
         yield
 
 
-def _forward(function: Any, tau_relu: float, tau_max: float, X: Tensor) -> Tensor:
+def _forward(function: Any, part: DirectPosterior | None, taus: Temperatures, X: Tensor) -> Tensor:
     if not isinstance(X, Tensor) or X.dim() != 3:
         return type(function).forward(function, X)
     if function.X_pending is not None:
         X = torch.cat([X, match_batch_shape(function.X_pending, X)], -2)
-    objectives, incumbents = objectives_and_incumbents(function, X)
-    improvement = objectives - incumbents
+    if part is not None and X.requires_grad and torch.is_grad_enabled() and X.shape[1:-1] == (1,):
+        return closed_form.log_improvement(function, part, taus[0], X, functools.partial(_from_samples, function, taus))
+    return _from_samples(function, taus, X)
+
+
+def _from_samples(function: Any, taus: Temperatures, X: Tensor) -> Tensor:
+    objectives = sampled_objectives(function, X)
+    improvement = objectives - incumbents(function, objectives)
     if improvement.dim() == 3 and improvement.numel():
-        values = _LogImprovement.apply(improvement, tau_relu, tau_max)
+        values = _LogImprovement.apply(improvement, taus)
         if math.isfinite(values.detach().sum()):
             return values
-    return _as_botorch(improvement, tau_relu, tau_max)
+    return _as_botorch(improvement, *taus)
 
 
 def _as_botorch(improvement: Tensor, tau_relu: float, tau_max: float) -> Tensor:
@@ -52,61 +56,17 @@ def _as_botorch(improvement: Tensor, tau_relu: float, tau_max: float) -> Tensor:
 
 
 class _LogImprovement(torch.autograd.Function):
-    """From `s × b × q` improvements to b values."""
+    @staticmethod
+    def forward(ctx: Any, improvement: Tensor, taus: Temperatures) -> Tensor:
+        values, slope = log_mean_utility(improvement, *taus, with_slope=ctx.needs_input_grad[0])
+        ctx.taus = taus
+        ctx.save_for_backward(improvement, slope)
+        return values
 
     @staticmethod
-    def forward(ctx: Any, improvement: Tensor, tau_relu: float, tau_max: float) -> Tensor:
-        ctx.taus, with_slope = (tau_relu, tau_max), ctx.needs_input_grad[0]
-        utility, slope = _utility(improvement.contiguous() / tau_relu, with_slope)
-        if improvement.size(-1) == 1:
-            total = utility.sum(0)
-        else:
-            best, slope = _fat_maximum(utility, slope, tau_max)
-            total = best.sum(0)
-        if slope is not None:
-            ctx.save_for_backward(improvement, slope.div_(total * tau_relu))
-        return total.squeeze(-1).log().add_(math.log(tau_relu / len(improvement)))
-
-    @staticmethod
-    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor, None]:
         improvement, slope = ctx.saved_tensors
         if torch.is_grad_enabled():  # A second derivative is to follow.
             values = _as_botorch(improvement, *ctx.taus)
-            return torch.autograd.grad(values, improvement, weights[0], create_graph=True)[0], None, None
-        return slope * weights[0].unsqueeze(-1), None, None
-
-
-def _utility(u: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
-    """Compute the utility in units of τ₀, and its derivative."""
-    tail = u * u
-    curved = None
-    if tail.amin() < _CURVED_WITHIN**2:
-        curved = (tail.view(-1) < _CURVED_WITHIN**2).nonzero().squeeze(1)
-    tail.add_(1).reciprocal_()
-    utility = u.clamp_min(0)
-    slope = utility.sign() if with_slope else None
-    if curved is not None:
-        near = u.view(-1)[curved]
-        utility.view(-1)[curved] = torch.nn.functional.softplus(near)
-        if slope is not None:
-            slope.view(-1)[curved] = torch.where(near > 20, 1, near.sigmoid())  # torch's softplus is linear from 20.
-    if slope is not None:
-        slope.addcmul_(u.mul_(tail), tail, value=-2 * _TAIL)
-    return utility.add_(tail, alpha=_TAIL), slope
-
-
-def _fat_maximum(utility: Tensor, slope: Tensor | None, tau: float) -> tuple[Tensor, Tensor | None]:
-    """Compute exp(fatmax(log(utility))) over the last axis, and carry the derivative on."""
-    # Reductions over a short last axis are slow, so the q points become the first.
-    logs = utility.movedim(-1, 0).contiguous().log()
-    largest = logs.amax(0)
-    gaps = (largest - logs).div_(tau).add_(1)
-    shares = (gaps * gaps).add_(1).reciprocal_()
-    total = shares.sum(0)
-    best = (2 * total).log_().mul_(tau).add_(largest).exp_()
-    if slope is not None:
-        pull = gaps.mul_(shares).mul_(shares).mul_(2 / total)
-        is_largest = (logs == largest).to(pull.dtype)
-        pull.addcmul_(is_largest, (1 - pull.sum(0)) / is_largest.sum(0))
-        slope.div_(utility).mul_(pull.mul_(best).movedim(0, -1))
-    return best.unsqueeze(-1), slope
+            return torch.autograd.grad(values, improvement, weights[0], create_graph=True)[0], None
+        return slope * weights[0].unsqueeze(-1), None

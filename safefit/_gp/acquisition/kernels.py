@@ -30,12 +30,12 @@ class StationaryCovariance(Covariance):
     """RBF, Matérn 3/2 or Matérn 5/2, in a handful of operations."""
 
     def __init__(self, kernel: Stationary, train_x: Tensor, outputs: int) -> None:
-        self._smoothness, self._columns = kernel.smoothness, (kernel.scales or [kernel.base])[0].active_dims
+        self._smoothness, self.active_dims = kernel.smoothness, (kernel.scales or [kernel.base])[0].active_dims
         train_x = self._active(train_x)
         factor = math.sqrt(0.5 if self._smoothness == RBF else 2 * self._smoothness)
         self._scale = (factor / kernel.base.lengthscale).to(train_x).expand(outputs, 1, -1)
         self._centre = train_x.mean(0)
-        self._variance = kernel.variance().to(train_x).expand(outputs).reshape(outputs, 1, 1)
+        self.variance = kernel.variance().to(train_x).expand(outputs).reshape(outputs, 1, 1)
         self._is_scaled, self._furthest = bool(kernel.scales), -LOWEST_EXPONENT[train_x.dtype]
 
     def features(self, x: Tensor) -> Tensor:
@@ -45,13 +45,30 @@ class StationaryCovariance(Covariance):
         return features.mT, features.square().sum(-1).unsqueeze(1)
 
     def cross(self, features: Tensor, columns: tuple[Tensor, Tensor]) -> Tensor:
-        transposed, norms = columns
-        negated = torch.baddbmm(norms, features, transposed, beta=-1, alpha=2)
-        return self._profile(negated.sub_((features * features).sum(-1, keepdim=True)))
+        return self._profile(_negated_squares(features, *columns))
+
+    def cross_and_slope(self, features: Tensor, columns: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """Compute `cross` with no graph, and its derivative by minus the squared distance. They may be one tensor."""
+        negated = _negated_squares(features, *columns)
+        if self._smoothness == RBF:
+            cross = negated.clamp_(-self._furthest, 0).exp_().mul_(self.variance)
+            return cross, cross
+        distance = negated.neg_().clamp_(0, self._furthest**2).sqrt_()
+        decay = distance.neg().exp_().mul_(self.variance)
+        once_differentiable = torch.addcmul(decay, decay, distance)
+        if self._smoothness == 1.5:
+            return once_differentiable, decay.div_(2)
+        cross = torch.addcmul(once_differentiable, decay.mul_(distance), distance, value=1 / 3)
+        return cross, once_differentiable.div_(6)
+
+    def pull(self, weights: Tensor, features: Tensor, columns: tuple[Tensor, Tensor]) -> Tensor:
+        """Differentiate the weighted sum of minus the squared distances, by the active inputs."""
+        towards = torch.bmm(weights, columns[0].mT).addcmul_(weights.sum(-1, keepdim=True), features, value=-1)
+        return towards.mul_(self._scale).mul_(2)
 
     def own(self, features: Tensor, q: int) -> Tensor:
         if q == 1:
-            return self._variance.unsqueeze(1)
+            return self.variance.unsqueeze(1)
         runs = features.unflatten(1, (-1, q))
         runs = runs - runs.detach().mean(-2, keepdim=True)
         products = runs @ runs.mT
@@ -60,7 +77,7 @@ class StationaryCovariance(Covariance):
         return self._profile(negated.flatten(1, 2)).view(negated.shape)
 
     def _active(self, x: Tensor) -> Tensor:
-        return x if self._columns is None else x.index_select(-1, self._columns)
+        return x if self.active_dims is None else x.index_select(-1, self.active_dims)
 
     def _profile(self, negated_squares: Tensor) -> Tensor:
         if self._smoothness == RBF:
@@ -71,7 +88,13 @@ class StationaryCovariance(Covariance):
             if self._smoothness == 2.5:
                 polynomial = torch.addcmul(polynomial, distance, distance, value=1 / 3)
             correlation = polynomial * distance.neg().exp()
-        return correlation * self._variance if self._is_scaled else correlation
+        return correlation * self.variance if self._is_scaled else correlation
+
+
+def _negated_squares(features: Tensor, transposed: Tensor, norms: Tensor) -> Tensor:
+    return torch.baddbmm(norms, features, transposed, beta=-1, alpha=2).sub_(
+        (features * features).sum(-1, keepdim=True)
+    )
 
 
 class KernelCovariance(Covariance):

@@ -19,7 +19,13 @@ from safefit._gp.kernels.prior import Route
 from safefit._gp.kernels.stationary import Stationary, recognise
 from safefit._gp.posterior.tiled import TiledFactors
 from safefit._gp.upstream.private import noise_variances
-from safefit._gp.upstream.single_task import affine_inputs, has_plain_noise, is_pointwise, settings_are_usual, transformed_posterior
+from safefit._gp.upstream.single_task import (
+    affine_inputs,
+    has_plain_noise,
+    is_pointwise,
+    settings_are_usual,
+    transformed_posterior,
+)
 from safefit._torch.precision import full_precision
 
 _ROUTES, _CONSTANT_MEANS, _ROWS_AT_ONCE = (Route.STATIONARY, Route.KERNEL), (ConstantMean, ZeroMean), 128
@@ -39,7 +45,7 @@ class Moments(NamedTuple):
     with_baseline: Tensor
 
 
-class _Conditioning(NamedTuple):
+class Conditioning(NamedTuple):
     """The training rows, then those of a baseline; and the weights that give a mean, and a baseline's covariances."""
 
     baseline: Tensor | None
@@ -60,23 +66,25 @@ class DirectPosterior:
         self._model, self._upstream = model, model.posterior
         self.outputs, self.has_pointwise_inputs = model.num_outputs, is_pointwise(model)
         self._train_x = train_x = model.train_inputs[0].detach()[(0,) * (self.outputs > 1)]
-        self.rows, self.columns, self._affine = *train_x.shape, affine_inputs(model)
+        self.rows, self.columns, self.affine = *train_x.shape, affine_inputs(model)
+        self.has_affine_inputs = self.affine is not None or not hasattr(model, "input_transform")
         stationary = _smooth_stationary(model)
         self.is_stationary = stationary is not None
-        self._kernel: Covariance = (
+        self.kernel: Covariance = (
             StationaryCovariance(stationary, train_x, self.outputs)
             if stationary
             else KernelCovariance(model.covar_module, self.outputs)
         )
-        self._constant = self._prior_mean(train_x[:1]) if type(model.mean_module) in _CONSTANT_MEANS else None
-        features = self._kernel.features(train_x)
-        columns = self._kernel.fixed(features)
-        self._inverse = inverse or self._dense_inverse(features, columns)
-        self._last = self._plain = _Conditioning(None, columns, self._inverse.alpha)
-        self._scaling: tuple[Tensor, Tensor, Tensor] | None = None
+        self.constant = self._prior_mean(train_x[:1]) if type(model.mean_module) in _CONSTANT_MEANS else None
+        features = self.kernel.features(train_x)
+        columns = self.kernel.fixed(features)
+        self.inverse = inverse or self._dense_inverse(features, columns)
+        self._last = self._plain = Conditioning(None, columns, self.inverse.alpha)
+        self.outcome_scale = train_x.new_zeros(1, 1, 1), train_x.new_ones(1, 1, 1)
         if (standardize := getattr(model, "outcome_transform", None)) is not None:
             shift, spread = (each.reshape(-1, 1, 1).to(train_x) for each in (standardize.means, standardize.stdvs))
-            self._scaling = shift, spread, spread.square()
+            self.outcome_scale = shift, spread
+        self._squared_spread = self.outcome_scale[1].square()
 
     @staticmethod
     def serves(factors: TiledFactors) -> bool:
@@ -94,9 +102,9 @@ class DirectPosterior:
 
     def _dense_inverse(self, features: Tensor, columns: Any) -> Inverse:
         targets = self._model.train_targets
-        covariance = self._kernel.cross(features, columns)
+        covariance = self.kernel.cross(features, columns)
         noise = noise_variances(self._model.likelihood, targets.shape, {}).reshape(-1, self.rows)
-        covariance.diagonal(dim1=1, dim2=2).copy_(self._kernel.own(features, 1).flatten(1) + noise)
+        covariance.diagonal(dim1=1, dim2=2).copy_(self.kernel.own(features, 1).flatten(1) + noise)
         return DenseInverse(covariance, targets.reshape(self.outputs, -1, 1) - self._prior_mean(self._train_x))
 
     def __deepcopy__(self, memo: object) -> "DirectPosterior":
@@ -128,43 +136,47 @@ class DirectPosterior:
         if not isinstance(X, Tensor) or X.dim() < 2 or self._model.training or not settings_are_usual():
             return None
         like = self._train_x
-        if self._affine is not None and (X.size(-1), X.dtype, X.device) == (self.columns, like.dtype, like.device):
-            x = (X - self._affine[0]) / self._affine[1]  # BoTorch's checks take longer than the rest of this posterior.
+        if self.affine is not None and (X.size(-1), X.dtype, X.device) == (self.columns, like.dtype, like.device):
+            x = (X - self.affine[0]) / self.affine[1]  # BoTorch's checks take longer than the rest of this posterior.
         else:
             x = self._model.transform_inputs(X)
         return x if x.numel() and (x.size(-1), x.dtype, x.device) == (like.size(-1), like.dtype, like.device) else None
 
     def moments(self, x: Tensor, baseline: Tensor | None = None) -> Moments:
         """Compute the moments at transformed points, `... × q × d`. The baseline's points are not transformed."""
-        given = self._plain if baseline is None else self._with(baseline)
+        given = self.conditioning(baseline)
         q, rows = x.size(-2), x.flatten(0, -2)
-        features = self._kernel.features(rows)
-        cross = self._kernel.cross(features, given.columns)
+        features = self.kernel.features(rows)
+        cross = self.kernel.cross(features, given.columns)
         if baseline is None:
             mean, with_baseline = torch.bmm(cross, given.weights), cross.new_empty(*cross.shape[:2], 0)
         else:
             cross, prior = cross.split([self.rows, len(baseline)], -1)
             mean, explained = torch.bmm(cross, given.weights).split([1, len(baseline)], -1)
             with_baseline = prior - explained
-        mean = mean + (self._prior_mean(rows) if self._constant is None else self._constant)
-        covariance = self._kernel.own(features, q) - self._inverse.explained(cross, q)
-        if self._scaling is not None:
-            shift, spread, variance = self._scaling
-            mean, covariance = torch.addcmul(shift, mean, spread), covariance * variance.unsqueeze(1)
-            with_baseline = with_baseline if baseline is None else with_baseline * variance
+        mean = mean + (self._prior_mean(rows) if self.constant is None else self.constant)
+        covariance = self.kernel.own(features, q) - self.inverse.explained(cross, q)
+        (shift, spread), squared = self.outcome_scale, self._squared_spread
+        mean, covariance = torch.addcmul(shift, mean, spread), covariance * squared.unsqueeze(1)
+        with_baseline = with_baseline if baseline is None else with_baseline * squared
         return Moments(mean.view(self.outputs, -1, q), covariance, with_baseline)
 
+    def conditioning(self, baseline: Tensor | None) -> Conditioning:
+        if baseline is None:
+            return self._plain
+        return self._last if self._last.baseline is baseline else self._with(baseline)
+
     @torch.no_grad()
-    def _with(self, baseline: Tensor) -> _Conditioning:
+    def _with(self, baseline: Tensor) -> Conditioning:
         known = self._last.baseline
-        if known is not baseline and not (known is not None and torch.equal(known, baseline)):
+        if known is None or not torch.equal(known, baseline):
             self._last = self._plain  # The old weights go before the new are made.
-            x, kernel = self._model.transform_inputs(baseline), self._kernel
+            x, kernel = self._model.transform_inputs(baseline), self.kernel
             weights = self._plain.weights.new_empty(self.outputs, self.rows, 1 + len(x))
             weights[..., :1] = self._plain.weights
             for rows, columns in zip(x.split(_ROWS_AT_ONCE), weights[..., 1:].split(_ROWS_AT_ONCE, -1), strict=True):
-                columns.copy_(self._inverse.solve(kernel.cross(kernel.features(rows), self._plain.columns)).mT)
-            self._last = _Conditioning(None, kernel.fixed(kernel.features(torch.cat([self._train_x, x]))), weights)
+                columns.copy_(self.inverse.solve(kernel.cross(kernel.features(rows), self._plain.columns)).mT)
+            self._last = Conditioning(None, kernel.fixed(kernel.features(torch.cat([self._train_x, x]))), weights)
         self._last = self._last._replace(baseline=baseline)
         return self._last
 

@@ -36,10 +36,10 @@ def direct_parts(function: Any, posteriors: dict[Module, DirectPosterior]) -> li
 
 
 @contextlib.contextmanager
-def sampling_directly(function: Any, posteriors: dict[Module, DirectPosterior]) -> Iterator[None]:
+def sampling_directly(function: Any, parts: list[DirectPosterior] | None) -> Iterator[None]:
     """Stand in for the function's own sampling, if that is BoTorch's."""
     name = monte_carlo.sampling_method(function)
-    if name is None or (parts := direct_parts(function, posteriors)) is None:
+    if name is None or parts is None:
         yield
         return
     with standing_in(function, name, functools.partial(monte_carlo.sample_by, _samples, name, function, parts)):
@@ -53,9 +53,7 @@ def _samples(function: Any, parts: list[DirectPosterior], X: Tensor) -> Tensor |
         NanError, NotPSDError: If a covariance cannot be factorised.
     """
     baseline, transform = monte_carlo.baseline_of(function), getattr(function, "posterior_transform", None)
-    if X.dim() != 3 or (
-        baseline is not None and not (baseline.dim() == 2 and len(baseline) and baseline.dtype == X.dtype)
-    ):
+    if X.dim() != 3 or not monte_carlo.is_usual_baseline(baseline, X):
         return None
     inputs = [x for part in parts if (x := part.inputs(X)) is not None and x.shape[:-1] == X.shape[:-1]]
     outputs, (batches, q, _) = sum(part.outputs for part in parts), X.shape

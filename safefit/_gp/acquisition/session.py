@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from botorch.generation import gen
 from threadpoolctl import threadpool_limits
-from safefit._torch.blas import scipy_threads
 from torch.nn import Module
 
 from safefit._core.errors import MemoryBudgetError, warn
@@ -23,13 +22,14 @@ from safefit._gp.acquisition.improvement import improving_directly
 from safefit._gp.acquisition.models import Models
 from safefit._gp.acquisition.reductions import reducing_directly
 from safefit._gp.acquisition.room import Room
-from safefit._gp.acquisition.samples import sampling_directly
+from safefit._gp.acquisition.samples import direct_parts, sampling_directly
 from safefit._gp.acquisition.search import Search
 from safefit._gp.acquisition.sizing import Sizer
 from safefit._gp.upstream.acquisition import changed_by_a_search, is_module, parts_of, restored_after
 from safefit._gp.upstream.sobol import lean_sobol
 from safefit._gp.upstream.standins import renamed, standing_in
 from safefit._torch.accelerator import pool_of
+from safefit._torch.blas import scipy_threads
 
 _CURRENT: ContextVar["Session | None"] = ContextVar("safefit_acquisition", default=None)
 _SEARCH_REMEDY = "That is for the raw samples or SciPy's optimiser. Raise memory_limit, or lower raw_samples or q."
@@ -65,8 +65,9 @@ class Session:
             sizer.obstacle = "a function that is no Module is tried only with a memory_limit"
         stack.callback(lambda: self.obstacles.extend(filter(None, [sizer.obstacle])))
         for part in filter(is_module, parts_of(function)):
-            stack.enter_context(sampling_directly(part, self._models.posteriors))
-            stack.enter_context(improving_directly(part))
+            posteriors = direct_parts(part, self._models.posteriors)
+            stack.enter_context(improving_directly(part, posteriors))
+            stack.enter_context(sampling_directly(part, posteriors))
             stack.enter_context(reducing_directly(part))
         stack.enter_context(baseline_guarded(function, search, self.room))
         has_forward = is_module(function) and type(function).__call__ is Module.__call__

@@ -18,7 +18,14 @@ from safefit._gp.acquisition.estimate import Estimate
 from safefit._gp.acquisition.garbage import GARBAGE_SHARE, FantasyCollector
 from safefit._gp.acquisition.room import Room
 from safefit._gp.acquisition.search import Search
-from safefit._gp.upstream.acquisition import appended_pending, enumerates_subsets, extent_of, forget_pending, parts_of, twin_of
+from safefit._gp.upstream.acquisition import (
+    appended_pending,
+    enumerates_subsets,
+    extent_of,
+    forget_pending,
+    parts_of,
+    twin_of,
+)
 from safefit._torch.accelerator import preserved_random_state
 from safefit._torch.peaks import CeilingReached
 from safefit._torch.probing import Probe

@@ -63,6 +63,10 @@ def baseline_of(function: Any) -> Tensor | None:
     return function.X_baseline if is_noisy else None
 
 
+def is_usual_baseline(baseline: Tensor | None, X: Tensor) -> bool:
+    return baseline is None or (baseline.dim() == 2 and len(baseline) > 0 and baseline.dtype == X.dtype)
+
+
 def sample_by(sample: Callable[..., Tensor | None], name: str, function: Any, parts: Any, X: Tensor) -> Any:
     """Do the job of the method `name`, with the samples of `sample(function, parts, X)` unless it gives none."""
     own = functools.partial(getattr(type(function), name), function)
@@ -152,10 +156,11 @@ def log_improvement_temperatures(function: Any) -> tuple[float, float] | None:
     )
 
 
-def objectives_and_incumbents(function: Any, X: Tensor) -> tuple[Tensor, Tensor]:
-    """Sample a log improvement's objective, and give the values to improve on, which broadcast against that."""
-    objectives = function._get_samples_and_objectives(X)[1]
+def sampled_objectives(function: Any, X: Tensor) -> Tensor:
+    return function._get_samples_and_objectives(X)[1]
+
+
+def incumbents(function: Any, like: Tensor) -> Tensor:
+    """Give the values that a log improvement is over. They broadcast against sampled objectives `like` these."""
     is_noisy = isinstance(function, qLogNoisyExpectedImprovement)
-    return objectives, (function.compute_best_f(objectives) if is_noisy else function.best_f).unsqueeze(-1).to(
-        objectives
-    )
+    return (function.compute_best_f(like) if is_noisy else function.best_f).unsqueeze(-1).to(like)

@@ -46,6 +46,9 @@ SINGLE = {
     "matern 1/2": _with(covar_module=_scaled(0.5)),
     "matern 3/2": _with(covar_module=_scaled(1.5, active_dims=[2, 0])),
     "matern 5/2": _with(covar_module=_scaled(2.5, ard_num_dims=COLUMNS)),
+    "matern 3/2, standardized": _with(
+        covar_module=_scaled(1.5), input_transform=lambda: transforms.input.InputStandardize(COLUMNS)
+    ),
     "linear mean": _with(mean_module=lambda: means.LinearMean(COLUMNS)),
     "sum of kernels": _with(covar_module=lambda: kernels.RQKernel(active_dims=[0]) + kernels.PeriodicKernel()),
     "mixed": lambda X, Y: models.MixedSingleTaskGP(torch.cat([X[:, :2], X[:, 2:].round()], -1), Y, [2]),

@@ -89,6 +89,13 @@ def test_an_evaluation_does_not_touch_the_training_rows(model, function, is_dire
     assert (not calls) == is_direct
 
 
+@pytest.mark.parametrize("function", ["qLogEI", "qLogNEI, minimised"])
+def test_the_everyday_gradient_has_no_graph_behind_it(function):
+    with in_a_search(function := function_of(function, build("normalized"))):
+        values = function(X := points(1).requires_grad_())
+    assert values.grad_fn.next_functions[0][0].variable is X
+
+
 class Shifted(SingleTaskGP):
     def posterior(self, X, **options):
         return super().posterior(X + 0.1, **options)
@@ -124,6 +131,7 @@ def entropy_search():
         lambda: acquisition.qLogNoisyExpectedImprovement(Shifted(*cases.data()), cases.data()[0]),
         lambda: Doubled(build("default"), 16.0),
         lambda: Slope(acquisition.qLogExpectedImprovement(build("default"), 8.0, tau_relu=0.1)),
+        lambda: Slope(acquisition.qLogExpectedImprovement(build("linear mean"), 8.0, tau_relu=0.1)),
         entropy_search,
     ],
 )
