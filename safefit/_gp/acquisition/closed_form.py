@@ -47,6 +47,7 @@ def _value_and_gradient(function: Any, part: DirectPosterior, tau: float, X: Ten
     if base is None or (incumbents.numel() > 1 and incumbents.dim() != 3):
         return None
     assert isinstance(kernel, StationaryCovariance)
+    assert part.constant is not None
     shift, spread = part.outcome_scale
     if (transform := function.posterior_transform) is not None:
         shift, spread = transform.offset + shift * (weight := transform.weights.to(x)), spread * weight

@@ -66,7 +66,7 @@ class DirectPosterior:
         self._model, self._upstream = model, model.posterior
         self.outputs, self.has_pointwise_inputs = model.num_outputs, is_pointwise(model)
         self._train_x = train_x = model.train_inputs[0].detach()[(0,) * (self.outputs > 1)]
-        self.rows, self.columns, self.affine = *train_x.shape, affine_inputs(model)
+        self.rows, self.columns, self.affine = len(train_x), train_x.size(1), affine_inputs(model)
         self.has_affine_inputs = self.affine is not None or not hasattr(model, "input_transform")
         stationary = _smooth_stationary(model)
         self.is_stationary = stationary is not None

@@ -162,7 +162,7 @@ class Sizer:
 
         if size_at(each) == 1:  # The first trial may have been all caches.
             each = cost_of(1) or each
-        wanted = max(len(X), self._search.restarts) if with_gradient else math.inf
+        wanted = max(len(X), self._search.restarts * with_gradient)
         largest = min(self._most or _LARGEST_TRIAL, _STEP if room > _AMPLE_ON_HOST else _LARGEST_TRIAL)
         while count < min(largest, size := size_at(each)) and size < wanted:
             try:

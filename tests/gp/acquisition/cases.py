@@ -59,7 +59,7 @@ SINGLE = {
 SEVERAL = {
     "batched": models.SingleTaskGP,
     "batched, summed kernels": _with(
-        covar_module=lambda: kernels.RQKernel(batch_shape=torch.Size([2])) + kernels.RBFKernel()
+        covar_module=lambda: kernels.MaternKernel(batch_shape=torch.Size([2])) + kernels.RBFKernel()
     ),
     "list": lambda X, Y: models.ModelListGP(SINGLE["normalized"](X, Y[:, :1]), SINGLE["matern 5/2"](X[5:], Y[5:, 1:])),
 }
