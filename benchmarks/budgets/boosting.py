@@ -105,7 +105,9 @@ class _Boosting(Job):
     def mismatch(self, ours: Any, theirs: Any, is_approximate: bool) -> str:
         if ours.shape != theirs.shape:
             return f"the answer has the shape {ours.shape}, not {theirs.shape}"
-        error = np.abs(np.nan_to_num(ours) - np.nan_to_num(theirs)).max() / max(np.nanmax(np.abs(theirs)), 0.01)
+        if np.array_equal(ours, theirs, equal_nan=True):  # Both may have diverged.
+            return ""
+        error = np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 0.01)
         return "" if error <= _ROUNDING else f"the answer is off by {error:.2g}"
 
     def remedied(self, error: safefit.MemoryBudgetError) -> list[Job]:

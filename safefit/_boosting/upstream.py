@@ -26,6 +26,8 @@ IS_XGBOOST_3 = _RELEASE >= (3, 0)
 RECODES_CATEGORIES = _RELEASE >= (3, 1)
 # Before 3.4, the UTF-8 names of a pandas column are cut at offsets that are counted in characters.
 CUTS_NAMES = _RELEASE < (3, 4)
+# The objectives for which "approx" is known to sketch only once.
+CONSTANT_HESSIANS = ("reg:squarederror", *("reg:absoluteerror", "reg:quantileerror") * (_RELEASE < (3, 3)))
 
 
 class _Removed:

@@ -205,6 +205,19 @@ def test_a_resumed_fit_counts_its_saved_trees(client, data, tmp_path):
     assert (report.status, report.resumed_at, report.steps) == ("finished", 100, 105)
 
 
+def test_every_worker_holds_the_trees_to_the_same_guard(client):
+    values = np.random.default_rng(0).normal(size=(2000, 30))
+    inputs, parameters = da.from_array(values, (500, 30)), {"n_estimators": 3, "max_depth": 10}
+    easy = da.from_array(np.sign(values[:, 0]), 500)
+    model = safefit.XGBRegressor(memory_limit="32MiB", **parameters)
+    assert "under a guard" in safefit.plan(model, inputs, easy).details
+    expected = safefit.XGBRegressor(**parameters).fit(inputs, easy)
+    np.testing.assert_allclose(model.fit(inputs, easy).predict(values), expected.predict(values), atol=1e-5)
+    with pytest.raises(safefit.MemoryBudgetError, match="Lower max_depth"):
+        model.fit(inputs, inputs[:, 0])
+    assert monitors_left(client) == 0
+
+
 def test_a_lost_worker_is_an_error_and_the_fit_resumes(client, data, tmp_path):
     path, victim = tmp_path / "fit.ckpt", min(client.nthreads())
 

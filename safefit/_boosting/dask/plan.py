@@ -10,7 +10,7 @@ from safefit._boosting.dask.cluster import Workers, active_client, persisted
 from safefit._boosting.dask.collections import sets_in
 from safefit._boosting.planning.footprint import Footprint, Shape
 from safefit._boosting.planning.refusal import refusal
-from safefit._boosting.planning.room import Room
+from safefit._boosting.planning.room import GUARDED, Room
 from safefit._boosting.planning.routes import Budget, Choice, choose
 from safefit._boosting.planning.survey import tree_params
 from safefit._boosting.upstream import (
@@ -95,7 +95,7 @@ class ClusterPlan:
         if names_accelerator(device_parameter(estimator)):
             strategy += f", on {len({each.card for each in resources.values() if each.card}) or 'no'} GPU(s)"
         estimate, allowed, own_rows, _ = max(choices)
-        details = f"{own_rows:,} of {total:,} rows, {bins:,} bins"
+        details = f"{own_rows:,} of {total:,} rows, {bins:,} bins" + GUARDED * bool(self.room)
         self.fullest_worker = Plan(strategy, details, "the fullest worker", estimate, allowed)
 
 

@@ -10,13 +10,13 @@ from safefit._boosting.planning.trees import NODES_AT_ONCE, TreeParams
 from safefit._boosting.upstream import IS_XGBOOST_3
 from safefit._core.memory.sizes import KIB, MIB
 
-_FIXED = 4 * MIB
+_FIXED = 3 * MIB
 _SLACK = 1.05
 SPARSE_BELOW = 0.2  # A column with fewer values than this share is stored with row numbers.
 _HISTOGRAM_BIN = 16
 _REGROWTH_HOLES = 40 * MIB  # The histograms share one array, whose smaller forms leave holes as it grows.
 _PAGES_AT_ONCE = 5  # Three are fetched ahead.
-_LEVEL_BYTES = 160  # A category's name and code, in the matrix, in the booster and in its saved form.
+_LEVEL_BYTES = 64  # A category's name and code: in each matrix, and about twice in the booster with its saved form.
 _WEIGHT_BYTES = 32  # Of a linear booster, with its saved form.
 DEFAULT_CACHE = 2**16
 
@@ -85,11 +85,12 @@ class Shape(NamedTuple):
         row_numbers = 8 if self._sum(sparse) or not self.counted else 0
         return int(8 * self.rows + 4 * self.values + slots * (width + row_numbers + 1 / 8))
 
-    def sketch_bytes(self, max_bin: int) -> int:
+    def sketch_bytes(self, max_bin: int, is_sorted: bool = False) -> int:
         """Size the summaries from which the quantile cuts are chosen.
 
         Each column has a queue, where a run of equal values is one entry. Only a full queue is summarised, into
-        levels that double as far as there are too many distinct values for the first.
+        levels. It fills more than the first only if that happens twice, with many distinct values. Sorted columns
+        need no queue.
         """
         counts = self.counts
         step = 8 * np.minimum(max_bin, counts)
@@ -98,9 +99,11 @@ class Shape(NamedTuple):
             levels += is_short
             limit = np.minimum(counts, levels * step + 1)
         runs = counts if self.runs is None else self.runs
-        levels = levels if self.distinct is None else np.where(self.distinct < max_bin, 1, levels)
-        summaries = np.where(runs > 2 * limit, 16 * limit * (levels + 5), 16 * limit + 12 * runs)
-        sizes = summaries + 16 * (np.minimum(counts, step) + np.minimum(counts, max_bin))
+        is_shallow = (runs < 4 * limit) | (False if self.distinct is None else self.distinct < max_bin)
+        summaries = np.where(
+            runs > 2 * limit, limit * np.where(is_shallow, 92, 16 * (levels + 5)), 16 * limit + 12 * runs
+        )
+        sizes = (32 * limit if is_sorted else summaries) + 16 * (np.minimum(counts, step) + np.minimum(counts, max_bin))
         return self._sum(512 + (sizes if self.distinct is None else sizes * (self.distinct > 0)))
 
     def with_max_bin(self, max_bin: int) -> "Shape":
@@ -153,7 +156,8 @@ class Footprint:
     def __init__(self, shapes: Sequence[Shape], trees: TreeParams) -> None:
         self.shapes, self.trees, self.train = shapes, trees._replace(rows=shapes[0].rows), shapes[0]
         is_sketched = trees.has_histograms and not self.train.device_values and self.train.form != "quantised"
-        self._sketch = self.train.sketch_bytes(trees.max_bin) if is_sketched else 0
+        is_sorted = trees.method == "approx" and not trees.constant_hessian
+        self._sketch = self.train.sketch_bytes(trees.max_bin, is_sorted) if is_sketched else 0
         self._quantised = [shape.quantised_bytes(self.train.widest_column) for shape in shapes]
 
     def building(self, route: Route) -> int:
@@ -161,7 +165,7 @@ class Footprint:
         shapes, stored = self.shapes, self._stored(route)
         if route.matrix == "whole":
             reading = max((shape.whole_bytes or 0) + 8 * shape.rows * (shape.form == "table") for shape in shapes)
-            building = reading + stored + self._sketch
+            building = reading + stored + self._sketch * (self.trees.method == "hist")
         else:
             reading = max(shape.held_bytes + 3 * min(route.chunk_bytes, 2 * shape.size) for shape in shapes)
             building = reading + max(stored, self._sketch)
@@ -187,8 +191,9 @@ class Footprint:
         held = min(made, max(trees.given_cache or cap, trees.histograms_at_once(train.rows))) + trees.threads - 1
         pages = route.page_count(train, train) if route.matrix == "pages" else 1
         bookkeeping = pages * (min(made, NODES_AT_ONCE // 2) * 12 * KIB + 96 * made) + 256 * made
-        size = trees.boosters * held * train.bins * _HISTOGRAM_BIN * (trees.outputs if trees.vector_leaves else 1)
-        return size + min(size, _REGROWTH_HOLES) + trees.boosters * bookkeeping
+        size = held * train.bins * _HISTOGRAM_BIN
+        buffers = trees.outputs if trees.vector_leaves else 1
+        return trees.boosters * (buffers * (size + min(size, _REGROWTH_HOLES)) + bookkeeping)
 
     def peak(self, route: Route, model: int = 0) -> int:
         """Estimate the peak if the histograms are at their most, and the trees take `model` bytes."""
@@ -201,7 +206,7 @@ class Footprint:
         return trees.base.total + trees.rounds * grown if rounds is None else rounds * grown
 
     def _with_slack(self, size: int) -> int:
-        levels = _LEVEL_BYTES * sum(self.train.levels.values()) * len(self.shapes)
+        levels = _LEVEL_BYTES * sum(self.train.levels.values()) * (len(self.shapes) + 2)
         kept = sum(shape.kept_bytes for shape in self.shapes)
         return int(_SLACK * size) + self.trees.boosters * (levels + kept) + _FIXED
 
@@ -239,7 +244,7 @@ class Footprint:
         # A prediction and a gradient, a place in each parallel tree, and the blocks that sort the rows into nodes.
         copied_gradients = 8 * (trees.outputs if trees.vector_leaves else (trees.outputs > 1) + (trees.parallel > 1))
         places = 24 + 4 * trees.parallel if trees.has_histograms else 12 * (trees.method == "exact")
-        size += train.rows * (12 * trees.outputs + copied_gradients + places + 16 * (trees.method == "approx"))
+        size += train.rows * (12 * trees.outputs + copied_gradients + places + 8 * (trees.method == "approx"))
         size += sum(shape.rows for shape in self.shapes[1:]) * (12 * trees.outputs + 24)  # With the sorting for AUC.
         size += _WEIGHT_BYTES * train.columns * trees.outputs * (trees.method == "linear")
         # "approx" sketches in each round, and a later booster does while the earlier ones hold all this.

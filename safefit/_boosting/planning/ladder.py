@@ -9,7 +9,7 @@ from safefit._boosting.planning import survey
 from safefit._boosting.planning.footprint import Footprint, Route, Shape
 from safefit._boosting.planning.gpu_footprint import gpu_bytes
 from safefit._boosting.planning.refusal import refusal
-from safefit._boosting.planning.room import Room
+from safefit._boosting.planning.room import GUARDED, Room
 from safefit._boosting.planning.routes import MIN_USEFUL_CACHE, Budget, choose, chunk_bytes_for
 from safefit._boosting.planning.trees import TreeParams
 from safefit._boosting.upstream import IS_XGBOOST_3, Keywords, XGBModel, device_parameter
@@ -77,7 +77,7 @@ class Ladder:
             self._survey()
             details = f"{self.shapes[0].rows:,} rows, {self.shapes[0].columns:,} columns, {self.shapes[0].bins:,} bins"
             details += f", at most {self.route.cache:,} cached histograms" if self.route.cache else ""
-            details += "; the largest trees would not fit, so they grow under a guard" if self.room else ""
+            details += GUARDED * bool(self.room)
         details += f"; on the CPU because {self.why_no_card}" if self.why_no_card else ""
         pool, limit = self.card or HOST, self.budget.host if self.budget.card is None else self.budget.card
         return Plan(self.strategy, details, pool.name, self.estimate, limit, self.fallbacks)

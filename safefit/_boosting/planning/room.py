@@ -9,6 +9,8 @@ from safefit._boosting.planning.trees import Bytes
 from safefit._core.checkpoint.file import Saved
 from safefit._core.errors import MemoryBudgetError
 
+GUARDED = "; the largest trees would not fit, so they grow under a guard"
+
 
 class Room:
     """The arithmetic of the guard on a fit whose largest trees would not fit.

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ from safefit._boosting.planning.census import Census
 from safefit._boosting.planning.footprint import SPARSE_BELOW, Shape
 from safefit._boosting.planning.trees import Bytes, TreeParams, bytes_of_file
 from safefit._boosting.upstream import (
+    CONSTANT_HESSIANS,
     BaseModel,
     Keywords,
     XGBClassifier,
@@ -23,15 +25,16 @@ from safefit._boosting.upstream import (
     is_forest,
     tree_method,
 )
+from safefit._core.memory.sizes import MIB
 from safefit._tables.arrays import Table, is_on_device
-from safefit._tables.frames import labels_of
+from safefit._tables.frames import Frame, labels_of, library_of
 from safefit._tables.values import columns_of, is_sparse
 
 _MINIMA = {"max_bin": 2, "max_depth": 0, "max_leaves": 0, "num_parallel_tree": 1}
 # One over the largest Hessian that a row can have, for the objectives that have one.
 _ROWS_PER_HESSIAN = {"reg:squarederror": 1, "binary:logistic": 2, "multi:softprob": 2, "multi:softmax": 2}
 _INHERITED = "max_depth", "max_leaves", "max_bin", "grow_policy", "min_child_weight", "num_parallel_tree", "num_class"
-_PARTS_OF_A_MODEL = 16
+_PART_BYTES = 4 * MIB
 _LEAST_SPARSE_BYTES = 9  # For each value, in the size of a source.
 
 
@@ -52,6 +55,9 @@ def tree_params(
     leaf_rows = (
         float(given.get("min_child_weight", 1)) * rows_per_hessian / max(1, float(given.get("scale_pos_weight", 1)))
     )
+    # Beside a function, XGBoost goes by the objective that is named, or else by the estimator's default.
+    default = "binary:logistic" if isinstance(estimator, XGBClassifier) else "reg:squarederror"
+    named_objective = objective if isinstance(objective, str) and objective else given.get("named_objective", default)
     trees = TreeParams(
         method=method,
         max_depth=int(given.get("max_depth", 6)),
@@ -69,7 +75,7 @@ def tree_params(
         may_stop="early_stopping_rounds" in given or bool(given.get("callbacks")),
         threads=threads if threads > 0 else _default_threads(),
         given_cache=int(given["max_cached_hist_node"]) if "max_cached_hist_node" in given else None,
-        constant_hessian=objective in ("", "reg:squarederror"),
+        constant_hessian=named_objective in CONSTANT_HESSIANS,
         shared_hessian=leaf_rows >= 1 and (str(objective).startswith("multi:") or classes > 2),
         count_name="num_parallel_tree"
         if estimator.get_num_boosting_rounds() == 1 and not is_forest(estimator)
@@ -137,15 +143,28 @@ def counted(
             census = Census(source.columns, max_bin, missing, categorical, chunk_bytes // 4)
         if is_sparse(chunk.X):
             census.add_sparse(chunk.X)
-        elif isinstance(chunk.X, np.ndarray):
-            census.add_dense(np.asarray(chunk.X, np.float32))
         else:
-            census.add_dense(np.stack(list(columns_of(chunk.X))).T)
+            census.add_dense(_as_array(chunk.X))
     assert census is not None
     counts, distinct, runs, repeats = census.kinds_of_column()
     levels = dict(zip(categorical, census.levels.tolist(), strict=True)) | named
     shape = _shape(source, counts, int(distinct @ repeats), int(distinct.max()), levels)
     return shape._replace(longest_row=census.longest_row, counted=True, distinct=distinct, runs=runs, repeats=repeats)
+
+
+def _as_array(table: Table) -> np.ndarray:
+    """Convert a chunk to float32, with codes for categories."""
+    if isinstance(table, np.ndarray):
+        return np.asarray(table, np.float32)
+    block, frame = np.empty(table.shape, np.float32, order="F"), cast(Frame, table)
+    others = np.arange(block.shape[1])
+    if library_of(frame) == "pandas":  # It converts its plain numbers together, far faster than column by column.
+        is_plain = np.array([isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in frame.dtypes])
+        block[:, is_plain] = frame.iloc[:, is_plain].to_numpy(np.float32)
+        frame = frame.iloc[:, others := others[~is_plain]]
+    for position, column in zip(others, columns_of(frame), strict=True):
+        block[:, position] = column
+    return block
 
 
 def bytes_by_columns(shape: Shape) -> int:
@@ -185,9 +204,10 @@ def _bytes_of(base: BaseModel, trees: TreeParams) -> Bytes:
     if not isinstance(base, Booster | XGBModel):
         return bytes_of_file(len(base) if isinstance(base, bytearray) else os.path.getsize(base))
     booster, size = booster_of(base), Bytes()
-    rounds = booster.num_boosted_rounds()
-    for first in range(0, rounds, step := rounds // _PARTS_OF_A_MODEL + 1):
-        size = size.plus(trees.measured(booster[first : min(rounds, first + step)].save_raw("ubj"), 0)[0])
+    rounds, first, step = booster.num_boosted_rounds(), 0, 1
+    while first < rounds:
+        part = trees.measured(booster[first : min(rounds, first + step)].save_raw("ubj"), 0)[0]
+        size, first, step = size.plus(part), first + step, max(1, min(8 * step, step * _PART_BYTES // part.total))
     return size
 
 
@@ -210,7 +230,7 @@ def _count_classes(y: ArrayLike) -> int:
 
 def _objective_bytes(objective: object, outputs: int) -> int:
     if callable(objective):
-        return 48 * outputs  # Copies of the labels, margins, gradients and Hessians, and a few temporaries.
+        return 40 * outputs  # Copies of the labels, margins, gradients and Hessians, and a few temporaries.
     if str(objective).startswith(("rank:", "survival:")):
         return 48
     return 40 if objective in ("reg:absoluteerror", "reg:quantileerror") else 0
