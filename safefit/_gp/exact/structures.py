@@ -15,7 +15,7 @@ from linear_operator import operators
 from torch import Tensor
 
 from safefit._gp.kernels.prior import forward, lazy_kernel
-from safefit._gp.kernels.sizing import Structure
+from safefit._gp.kernels.sizing import Structure, Survey
 from safefit._gp.kernels.tiles import Tiles
 from safefit._torch.precision import full_precision
 
@@ -42,7 +42,7 @@ def structure_of(model: ExactGP, few: MultivariateNormal, points: int) -> tuple[
     return Structure.NONE, ()
 
 
-def grid_of(mll: ExactMarginalLogLikelihood) -> Grid | None:
+def grid_of(mll: ExactMarginalLogLikelihood, shapes: Survey) -> Grid | None:
     """Look at a grid kernel that does not interpolate. Its structure shows only on all the rows, and is small there."""
     model = mll.model
     grids = [module for module in model.modules() if isinstance(module, kernels.GridKernel)]
@@ -54,9 +54,12 @@ def grid_of(mll: ExactMarginalLogLikelihood) -> Grid | None:
     whole, x = lazy.evaluate_kernel(), lazy.x1
     of_first = LazyEvaluatedKernelTensor(x, x[..., :1, :], lazy.kernel, **lazy.params).to_dense()
     is_like_its_tiles = agree(of_first, whole @ torch.eye(*of_first.shape[-2:], dtype=x.dtype, device=x.device))
-    if isinstance(whole, operators.KroneckerProductLinearOperator) and type(mll.likelihood) is GaussianLikelihood:
+    # Where GPyTorch is set to iterate, its products with the grid's factors are far faster than any with tiles.
+    is_like_its_tiles = is_like_its_tiles and not shapes.upstream_iterates
+    is_product = isinstance(whole, operators.KroneckerProductLinearOperator)
+    if is_product and type(mll.likelihood) is GaussianLikelihood and not shapes.predicting:  # Its variances iterate.
         return Grid(Structure.GRID, tuple(factor.size(-1) for factor in whole.linear_ops), is_like_its_tiles)
-    return Grid(Structure.NONE if is_like_its_tiles else Structure.INTERPOLATED, (), is_like_its_tiles)
+    return Grid(Structure.INTERPOLATED, (), is_like_its_tiles)
 
 
 @full_precision()

@@ -1,7 +1,7 @@
 """Finding out, on a few rows of a scratch copy, which solvers are right for a model and what they would allocate."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from gpytorch.settings import num_trace_samples, use_keops
-from linear_operator import operators, to_dense
+from linear_operator import LinearOperator, operators, to_dense
 from torch import Tensor
 
 from safefit._core.backoff import is_out_of_memory
 from safefit._core.memory.host import HOST_SLACK
 from safefit._core.memory.sizes import MIB
+from safefit._gp.exact.growth import GrowthTracker
 from safefit._gp.exact.loss import noise_and_residual
 from safefit._gp.exact.structures import agree, grid_of, is_same_in_tiles, structure_of
 from safefit._gp.kernels.kronecker import as_multitask
@@ -33,11 +34,12 @@ from safefit._gp.upstream.private import has_added_loss, is_interleaved
 from safefit._gp.upstream.settings import preconditioner_rank, upstream_iterates, user_chose_iterative
 from safefit._gp.upstream.view import ModelView
 from safefit._torch.accelerator import preserved_random_state
-from safefit._torch.peaks import CeilingReached, Tracker
+from safefit._torch.peaks import CeilingReached
 from safefit._torch.probing import Growth
 
 # Trials take one, two and three steps of rows. The short step is for a model of which many rows might be costly.
 _STEP, _SHORT_STEP, _COSTLY = 8, 2, 8 * MIB
+_ONE_TILE = 128
 _WIDE = 32  # From this many columns, copies of the inputs count.
 # A trial that was stopped has shown only a part of its need.
 _UNSEEN_SHARE, _UNSEEN_ARRAYS = 4, 20
@@ -109,11 +111,11 @@ class _Trial:
     def __init__(self, shapes: Survey, budget: int) -> None:
         self._shapes = shapes
         self.found: dict[str, Any] = {}
-        self.tracker = Tracker(budget / HOST_SLACK if shapes.on_host else budget)
         # Some kernels make several matrices for each column.
         worst = 16 * shapes.matrices * (3 * _STEP * shapes.outputs) ** 2 * shapes.features * shapes.itemsize
         self._step = _STEP if worst < _COSTLY else _SHORT_STEP
         self._tiling = Tiling(2 * self._step, self._step)
+        self.tracker = GrowthTracker(self._step, budget / HOST_SLACK if shapes.on_host else budget)
 
     def run(self, mll: ExactMarginalLogLikelihood) -> None:
         model, points, found = mll.model, self._shapes.points, self.found
@@ -127,7 +129,7 @@ class _Trial:
             whole = forward(model, inputs)
         lazy = lazy_kernel(whole)
         # The forward route makes its mean chunk by chunk, so only the linear part of its growth is held at once.
-        found["bytes_per_point"] = self._growth(lambda count: forward(model, first(count))).linear
+        found["bytes_per_point"] = self.tracker.in_all(lambda count: forward(model, first(count))).linear
         if lazy is not None:
             found.update(features=lazy.x1.size(-1), learns_features=lazy.x1.requires_grad)
         may_tile = not self._shapes.obstacle and is_interleaved(whole)
@@ -136,9 +138,9 @@ class _Trial:
             return
 
         found["structure"], found["factors"] = structure, _ = structure_of(model, whole, points)
-        found["covariance"] = self._growth(lambda count: _evaluated(forward(model, first(count)), structure))
+        found["covariance"] = self.tracker.in_all(lambda count: _evaluated(forward(model, first(count)), structure))
         is_like_its_tiles = structure in (Structure.NONE, Structure.KRONECKER) or _is_root(lazy)
-        if lazy is not None and (grid := grid_of(mll)) is not None:
+        if lazy is not None and (grid := grid_of(mll, self._shapes)) is not None:
             found["structure"], found["factors"], is_like_its_tiles = grid
         if not may_tile:
             raise NotImplementedError("its tasks are not interleaved")
@@ -155,7 +157,11 @@ class _Trial:
         if not (agree(prior.mean, whole.mean) and is_same_in_tiles(groups, expected)):
             raise NotImplementedError("its covariance for two rows depends on the other rows")
         shapes = self._shapes_of(mll, prior) | (self._of_root(lazy) if _is_root(lazy) else {})
-        found.update(shapes, route=route)
+        if prior.covariance is None:
+            tile = self._tile(lambda count: forward(model, first(count)).lazy_covariance_matrix, model.parameters())
+        else:
+            tile = self._tile_of(prior.covariance)
+        found.update(shapes, route=route, tile=tile)
 
     def _of_known_kernel(
         self,
@@ -173,7 +179,7 @@ class _Trial:
         is_known = multitask is not None or route is Route.STATIONARY or (route is Route.LOW_RANK and is_whole)
         if not is_known or kernel.num_outputs_per_input(lazy.x1, lazy.x1) != 1:
             return {}
-        general = Covariance(kernel, lazy.x1.detach(), lazy.params, Route.KERNEL)
+        general = Covariance(kernel, lazy.x1, lazy.params, Route.KERNEL)
         if not (described := self._of_sparse(general) if route is Route.LOW_RANK else self._of_kernel(general)):
             return {}
         # The shapes do not depend on the route, and the root of a sparse kernel is too costly to make for them.
@@ -196,7 +202,7 @@ class _Trial:
         base, among = inducing.base_kernel, inducing.inducing_points
         if not self._has_tiles(Covariance(base, base(x).x1, {}, Route.KERNEL)):
             return {}
-        row = self._growth(lambda count: to_dense(base(x[..., :count, :], among)))
+        row = self.tracker.in_all(lambda count: to_dense(base(x[..., :count, :], among)))
         return {"root_columns": among.size(-2), "inducing_points": among.size(-2), "root_row": row}
 
     def _of_kernel(self, covariance: Covariance) -> dict[str, Any]:
@@ -207,7 +213,8 @@ class _Trial:
         if stationary is not None:
             described.update(route=Route.STATIONARY, smoothness=stationary.smoothness)
         if stationary is None or x.size(-1) >= _WIDE:
-            described["covariance"] = self._growth(lambda n: covariance.between(*[x[..., :n, :]] * 2).to_dense())
+            described["covariance"] = self.tracker.in_all(lambda n: covariance.between(*[x[..., :n, :]] * 2).to_dense())
+            described["tile"] = self._tile_of(covariance)
         return described
 
     def _has_tiles(self, covariance: Covariance) -> bool:
@@ -232,7 +239,7 @@ class _Trial:
             return {}
         if not self._makes_up(covariance, lazy.to_dense()):
             return {}
-        row = self._growth(lambda count: root.at(x[..., :count, :]))
+        row = self.tracker.in_all(lambda count: root.at(x[..., :count, :]))
         return {"root_columns": root.at(x).root.size(-1), "root_row": row}
 
     def _shapes_of(self, mll: ExactMarginalLogLikelihood, prior: Prior) -> dict[str, Any]:
@@ -242,17 +249,24 @@ class _Trial:
         shapes = {"outputs": prior.outputs, "matrices": noise.shape[:-1].numel()}
         return shapes | {"event_dimensions": len(prior.event_shape)}
 
-    def _growth(self, work: Callable[[int], object]) -> Growth:
-        """Add up the tensors that `work` makes on one, two and three steps of rows, and lay a parabola through them."""
-        step, totals = self._step, []
-        for rows in (step, 2 * step, 3 * step):
-            self.tracker.total = 0
-            work(rows)
-            totals.append(self.tracker.total)
-        first, second, third = totals
-        quadratic = max(0.0, (third - 2 * second + first) / (2 * step**2))
-        linear = max(0.0, (second - first) / step - 3 * step * quadratic)
-        return Growth(max(0.0, first - step * linear - step**2 * quadratic), linear, quadratic)
+    def _tile_of(self, covariance: Covariance) -> Growth | None:
+        """Measure a tile off the diagonal."""
+        x = covariance.x.detach().requires_grad_(covariance.x.requires_grad)
+        others = x.detach().flip(-2).requires_grad_(x.requires_grad)
+        leaves = [x, others, *covariance.kernel.parameters()]
+        return self._tile(lambda count: covariance.between(x[..., :count, :], others[..., :count, :]), leaves)
+
+    def _tile(self, covariance: Callable[[int], LinearOperator], leaves: Iterable[Tensor]) -> Growth | None:
+        """Measure what a tile holds at once, with its backward pass in a fit. A small model is one tile anyway."""
+        wanted = [] if self._shapes.predicting else [leaf for leaf in leaves if leaf.requires_grad]
+
+        def work(count: int) -> None:
+            with torch.set_grad_enabled(bool(wanted)):
+                tile = covariance(count).to_dense()
+            if tile.requires_grad:
+                torch.autograd.grad(tile, wanted, torch.ones_like(tile), retain_graph=True, allow_unused=True)
+
+        return self.tracker.at_once(work) if self._shapes.size > _ONE_TILE else None
 
 
 def _is_root(lazy: LazyEvaluatedKernelTensor | None) -> bool:

@@ -16,7 +16,7 @@ from safefit._torch.probing import Growth
 
 # Counts of live arrays, measured.
 _RBF_TILE_COPIES, _MATERN_TILE_COPIES, _TILE_BACKWARD_COPIES, _VECTOR_COPIES = 3, 5, 5, 12
-_STRUCTURED_TILE_COPIES = 4
+_MEASURED_TILE_COPIES = 1  # What a solver holds beside a tile whose own peak is known.
 _TUNED_FEATURE_COPIES, _PREDICTING_FEATURE_COPIES, _LEARNED_FEATURE_COPIES = 8, 3, 3
 # The host's allocator and BLAS keep buffers of their own, and freed tiles are not always reused.
 HOST_TILE_SLACK = 2
@@ -46,6 +46,7 @@ class Survey:
         predicting: Whether the factors of the whole batch are to be kept, for predictions.
         smoothness: Of the kernel, if it has tuned tiles.
         covariance: What evaluating the covariances of the whole batch allocates.
+        tile: What a square tile holds at once, with its backward pass in a fit, if that was measured.
         bytes_per_point: What the model's forward pass allocates, besides.
         data: The factor over the points, as a model of its own, if the covariance is a Kronecker product.
         root_columns: How many columns the covariance's root has, if it is of low rank. Otherwise 0.
@@ -73,6 +74,7 @@ class Survey:
     obstacle: str = ""
     structure: Structure = Structure.NONE
     covariance: Growth | None = None
+    tile: Growth | None = None
     bytes_per_point: float = 0.0
     data: "Survey | None" = None
     root_columns: int = 0
@@ -146,7 +148,9 @@ def _halvings(model: Survey, widest: int) -> list[Tiling]:
     found = []
     while widest >= _NARROWEST:
         width = min(model.points, max(1, widest // model.outputs))
-        found.append(Tiling(min(model.points, width if model.route is Route.FORWARD else 4 * width), width))
+        # Where the copies of its inputs outweigh a tile, a square one has the most entries for its bytes.
+        is_square = model.route is Route.FORWARD or (model.route is Route.KERNEL and model.features > 4 * width)
+        found.append(Tiling(min(model.points, width if is_square else 4 * width), width))
         widest //= 2
     return found
 
@@ -154,17 +158,17 @@ def _halvings(model: Survey, widest: int) -> list[Tiling]:
 def tile_bytes(model: Survey, tiling: Tiling) -> int:
     """Estimate what computing one tile takes, and in a fit differentiating it."""
     tile = model.group * tiling.height * tiling.width * model.outputs**2 * model.itemsize
-    backward = 0 if model.predicting else _TILE_BACKWARD_COPIES * tile
     if model.route is Route.STATIONARY or model.covariance is None:
         work: float = (_RBF_TILE_COPIES if model.smoothness == RBF else _MATERN_TILE_COPIES) * tile
         work += 2 * tiling.width * model.features * model.itemsize
-    elif model.route is Route.FORWARD:
-        work = model.covariance.at(tiling.height + tiling.width) + 4 * backward
     else:
-        work = model.covariance.quadratic * tiling.height * tiling.width + model.covariance.constant + backward
-        work += model.covariance.linear * (tiling.height + tiling.width) / (2 if model.predicting else 1)
-        if model.structure is not Structure.NONE:  # Its growth is that of the factors, and not of their product.
-            work += _STRUCTURED_TILE_COPIES * tile
+        growth = model.tile or model.covariance
+        copies = _MEASURED_TILE_COPIES if model.tile else _TILE_BACKWARD_COPIES
+        if model.route is Route.FORWARD:
+            work = growth.at(tiling.height + tiling.width) + copies * tile * (1 if model.tile else 4)
+        else:
+            work = growth.constant + growth.linear * tiling.height + growth.quadratic * tiling.height * tiling.width
+            work += copies * tile
     return int(work * (HOST_TILE_SLACK if model.on_host else 1))
 
 

@@ -22,8 +22,8 @@ from safefit._torch.precision import full_precision
 # Counts of live arrays, measured: of a chunk's size besides the kernel's, and of the inner matrix's size.
 _CHUNK_COPIES, _INNER_COPIES = 5, 4
 # Larger chunks of the root are no faster.
-_AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 4 * MIB, GIB // 4
-_MOST_ROWS, _EFFICIENT_ROWS, _FEWEST_ROWS = 2**17, 512, 16
+_AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 2 * MIB, GIB // 4
+_MOST_ROWS, _EFFICIENT_ROWS, _FEWEST_ROWS = 2**17, 1024, 16
 
 
 class LowRank(Solver):
