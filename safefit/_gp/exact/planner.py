@@ -16,6 +16,7 @@ from safefit._gp.upstream.view import ModelView
 
 _SURVEYED_LATE_UP_TO = 1000  # Rows. Default fits of this size may never ask for a solver.
 _AMPLE = 10  # With so many times a rough estimate, nothing needs measuring.
+_HOPELESS = 4  # With less than this part of it, a trial would only delay the next solver.
 _PLAIN_KERNELS = (kernels.ScaleKernel, kernels.RBFKernel, kernels.MaternKernel)
 
 
@@ -80,10 +81,12 @@ class Planner:
         """`others` are the bytes of solvers that are known not to fit."""
         is_left_to_upstream = model.route is None and not model.has_own_solver
         for solver in solvers:
+            if solver is not solvers[-1] and solver.bytes > _HOPELESS * self._budget:
+                continue
             if is_left_to_upstream and isinstance(solver, UpstreamAlgebra) and not self._predicting:
                 if solver.bytes > self._budget or model.trial_bytes:
                     solver.bytes = measured_bytes(self._view, solver, self._budget)
-                elif _AMPLE * solver.bytes > self._budget:
+                elif _AMPLE * solver.bytes > self._budget or model.covariance is None:
                     solver.limit = self._budget
             if solver.bytes <= self._budget:
                 return solver

@@ -1,5 +1,6 @@
 """Telling what structure GPyTorch gives a covariance, and whether tiles would have the same entries."""
 
+import math
 from collections.abc import Iterable
 from types import UnionType
 from typing import NamedTuple
@@ -40,6 +41,11 @@ def structure_of(model: ExactGP, few: MultivariateNormal, points: int) -> tuple[
     if _has(model, kernels.GridKernel | kernels.InducingPointKernel):
         return Structure.INTERPOLATED, ()
     return Structure.NONE, ()
+
+
+def interpolation_points(model: ExactGP) -> int:
+    grids = [module.grid for module in model.modules() if isinstance(module, kernels.GridInterpolationKernel)]
+    return sum(math.prod(len(axis) for axis in grid) for grid in grids)
 
 
 def grid_of(mll: ExactMarginalLogLikelihood, shapes: Survey) -> Grid | None:

@@ -21,7 +21,7 @@ from safefit._core.memory.host import HOST_SLACK
 from safefit._core.memory.sizes import MIB
 from safefit._gp.exact.growth import GrowthTracker
 from safefit._gp.exact.loss import noise_and_residual
-from safefit._gp.exact.structures import agree, grid_of, is_same_in_tiles, structure_of
+from safefit._gp.exact.structures import agree, grid_of, interpolation_points, is_same_in_tiles, structure_of
 from safefit._gp.kernels.kronecker import as_multitask
 from safefit._gp.kernels.low_rank import inducing_kernel
 from safefit._gp.kernels.prior import Covariance, Prior, Route, forward, lazy_kernel, route_by_type
@@ -138,6 +138,7 @@ class _Trial:
             return
 
         found["structure"], found["factors"] = structure, _ = structure_of(model, whole, points)
+        found["grid_points"] = interpolation_points(model)
         found["covariance"] = self.tracker.in_all(lambda count: _evaluated(forward(model, first(count)), structure))
         is_like_its_tiles = structure in (Structure.NONE, Structure.KRONECKER) or _is_root(lazy)
         if lazy is not None and (grid := grid_of(mll, self._shapes)) is not None:

@@ -8,33 +8,60 @@ from gpytorch import settings
 from gpytorch.models import ExactGP
 
 from safefit._core.backoff import is_out_of_memory
-from safefit._core.errors import MemoryBudgetError
+from safefit._core.memory.host import HOST
 from safefit._gp.objective import loss_function_of
 from safefit._gp.solvers.dense import Dense, UpstreamAlgebra
 from safefit._gp.upstream.caches import scratch_copy
 from safefit._gp.upstream.view import ModelView
-from safefit._torch.accelerator import pool_of, preserved_random_state
-from safefit._torch.probing import Probe
+from safefit._torch.accelerator import preserved_random_state
+from safefit._torch.peaks import CeilingReached
 
-_FIRST_ROWS = 16
+_FIRST_ROWS, _GROWTH = 8, 1.6
+_MARGIN = 1.3
+_UNSEEN_SHARE = 8  # Of an evaluation that was stopped, if fewer rows tell nothing of the rest.
 
 
 def measured_bytes(view: ModelView, solver: UpstreamAlgebra, budget: int) -> int:
     """Find what one evaluation takes, without passing `budget`. A figure above that is extrapolated."""
-    probe = Probe(pool_of(view.device), budget)
     with preserved_random_state(view.device), torch.enable_grad(), solver.settings(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The fit gives them, if they concern it.
         try:
-            return probe.peak(lambda: _evaluate(view))
-        except MemoryBudgetError as error:
-            needed = max(error.needed, solver.bytes, budget + 1)
+            return _peak(view, solver, budget)
+        except CeilingReached as stop:
+            reached = stop.reached
         except Exception as error:  # If the fault is the model's own, the fit will meet it again and raise it.
-            return solver.bytes if not is_out_of_memory(error) else max(solver.bytes, budget + 1)
-        # A stopped evaluation has shown only a part of its need, and fewer rows tell the rest, if it runs on them.
-        alike = contextlib.nullcontext() if isinstance(solver, Dense) else settings.max_cholesky_size(0)
-        with contextlib.suppress(Exception), alike:
-            return max(needed, probe.need(lambda rows: _evaluate(view, rows), solver.model.points, _FIRST_ROWS))
-        return needed
+            return max(solver.bytes, budget + 1) if is_out_of_memory(error) else solver.bytes
+        extrapolated = _extrapolated(view, solver, budget)
+    least = max(_UNSEEN_SHARE * reached, solver.bytes) if extrapolated is None else _MARGIN * extrapolated
+    return int(max(least, _MARGIN * max(reached, budget)))
+
+
+def _extrapolated(view: ModelView, solver: UpstreamAlgebra, budget: int) -> float | None:
+    """Take more and more rows for as long as they should fit, and continue the last three peaks as a parabola."""
+    rows, points, sizes, peaks = _FIRST_ROWS, solver.model.points, [], []
+    # GPyTorch would make a structure dense on few rows.
+    alike = contextlib.nullcontext() if isinstance(solver, Dense) else settings.max_cholesky_size(0)
+    with contextlib.suppress(CeilingReached, Exception), alike:  # Not every model runs on a part of its rows.
+        while rows < points and (len(sizes) < 3 or _parabola(sizes, peaks, rows) <= budget):
+            peaks.append(_peak(view, solver, budget, rows))
+            sizes.append(rows)
+            rows = int(rows * _GROWTH)
+    return _parabola(sizes, peaks, points) if len(sizes) >= 3 else None
+
+
+def _parabola(sizes: list[int], peaks: list[int], size: int) -> float:
+    (first, second, third), (low, middle, high) = sizes[-3:], peaks[-3:]
+    slope = max(0, high - middle) / (third - second)
+    bend = max(0, slope - (middle - low) / (second - first)) / (third - first)
+    return high + (size - third) * (slope + bend * (size - second))
+
+
+def _peak(view: ModelView, solver: UpstreamAlgebra, budget: int, rows: int | None = None) -> int:
+    if solver.model.on_host:
+        HOST.trim()  # The holes that one size leaves do not fit the next.
+    with solver.tracker(budget) as tracker:
+        _evaluate(view, rows)
+    return tracker.peak + budget - int(tracker.ceiling)
 
 
 def _evaluate(view: ModelView, rows: int | None = None) -> None:

@@ -16,6 +16,7 @@ from safefit._torch.probing import Growth
 
 # Counts of live arrays, measured.
 _RBF_TILE_COPIES, _MATERN_TILE_COPIES, _TILE_BACKWARD_COPIES, _VECTOR_COPIES = 3, 5, 5, 12
+_GRID_COPIES = 20
 _MEASURED_TILE_COPIES = 1  # What a solver holds beside a tile whose own peak is known.
 _TUNED_FEATURE_COPIES, _PREDICTING_FEATURE_COPIES, _LEARNED_FEATURE_COPIES = 8, 3, 3
 # The host's allocator and BLAS keep buffers of their own, and freed tiles are not always reused.
@@ -53,6 +54,7 @@ class Survey:
         root_row: What computing rows of that root allocates, for the whole batch.
         inducing_points: How many the root is made from, if any.
         factors: The orders of the Kronecker factors that GPyTorch's own algebra would decompose.
+        grid_points: How many its kernels interpolate from.
         learns_features: Whether the kernel's inputs need a gradient.
         trial_bytes: If the survey itself had to be stopped, what would let it finish. Otherwise 0.
     """
@@ -81,6 +83,7 @@ class Survey:
     root_row: Growth | None = None
     inducing_points: int = 0
     factors: tuple[int, ...] = ()
+    grid_points: int = 0
     learns_features: bool = False
     trial_bytes: int = 0
 
@@ -167,8 +170,8 @@ def tile_bytes(model: Survey, tiling: Tiling) -> int:
         if model.route is Route.FORWARD:
             work = growth.at(tiling.height + tiling.width) + copies * tile * (1 if model.tile else 4)
         else:
-            work = growth.constant + growth.linear * tiling.height + growth.quadratic * tiling.height * tiling.width
-            work += copies * tile
+            work = growth.constant + growth.quadratic * tiling.height * tiling.width + copies * tile
+            work += growth.linear * (tiling.height + tiling.width / 3)
     return int(work * (HOST_TILE_SLACK if model.on_host else 1))
 
 
@@ -194,6 +197,11 @@ def kept_feature_bytes(model: Survey) -> int:
 def prior_bytes(model: Survey, tiling: Tiling) -> int:
     """Estimate the model's own forward and backward pass, the features and their gradients, and one tile."""
     return row_bytes(model) + feature_bytes(model) + tile_bytes(model, tiling) + HOST_MARGIN * model.on_host
+
+
+def grid_bytes(model: Survey, columns: int) -> int:
+    """Estimate what a product of the interpolation grid's matrix with so many columns takes. It goes by the FFT."""
+    return _GRID_COPIES * model.matrices * model.grid_points * columns * model.itemsize
 
 
 def with_holes(model: Survey, arrays: int, each: int = 0) -> int:

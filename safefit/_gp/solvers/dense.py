@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from safefit._core.memory.host import HOST_MARGIN, HOST_SLACK, POOLED_BELOW
+from safefit._core.memory.host import HOST_MARGIN, POOLED_BELOW
 from safefit._gp.kernels.prior import Route
-from safefit._gp.kernels.sizing import HOST_TILE_SLACK, Structure, Survey, with_holes
+from safefit._gp.kernels.sizing import HOST_TILE_SLACK, Structure, Survey, grid_bytes, with_holes
 from safefit._gp.solvers.base import Solver
 from safefit._torch.peaks import CeilingReached, Tracker
 
@@ -15,6 +15,9 @@ LEAN_FROM = {Route.STATIONARY: 450, Route.KERNEL: 1200, Route.FORWARD: 2000}
 _LEAN_FROM_ON_ACCELERATOR = 2500
 # Counts of live arrays of the matrix's size, and of the inputs' size, measured.
 _SOLVER_COPIES, _TYPICAL_KERNEL_COPIES, _FEATURE_COPIES = 5, 4, 10
+_WATCHED_SLACK = (
+    1.8  # Resident bytes for each of a tensor's, where many sizes come and go and sparse products hide some.
+)
 
 
 class UpstreamAlgebra(Solver):
@@ -32,13 +35,17 @@ class UpstreamAlgebra(Solver):
         """Return GPyTorch's settings for it."""
         return contextlib.nullcontext()
 
+    def tracker(self, limit: int) -> Tracker:
+        """Make what stops an evaluation before it takes more than `limit`."""
+        return Tracker(limit - HOST_MARGIN, _WATCHED_SLACK) if self.model.on_host else Tracker(limit)
+
     def context(self) -> AbstractContextManager[object]:
         return self.settings() if self.limit is None else self._watched(self.limit)
 
     @contextlib.contextmanager
     def _watched(self, limit: int) -> Iterator[None]:
         try:
-            with self.settings(), Tracker((limit - HOST_MARGIN) / HOST_SLACK if self.model.on_host else limit):
+            with self.settings(), self.tracker(limit):
                 yield
         except CeilingReached:
             self.was_stopped = True
@@ -57,7 +64,7 @@ class Dense(UpstreamAlgebra):
         kernel, linear = _TYPICAL_KERNEL_COPIES * matrix, _FEATURE_COPIES * features
         if model.covariance is not None and model.route is not Route.STATIONARY:
             kernel, linear = max(kernel, int(model.covariance.at(model.points))), 0
-        linear += int(2 * model.bytes_per_point * model.points)
+        linear += int(2 * model.bytes_per_point * model.points) + grid_bytes(model, model.size)
         slack = HOST_TILE_SLACK if model.on_host and matrix < POOLED_BELOW else 1
         self.model = model
         self.bytes = (kernel + _SOLVER_COPIES * matrix) * slack + with_holes(model, linear, features)

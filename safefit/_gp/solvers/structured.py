@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpytorch.settings import eval_cg_tolerance, fast_pred_var
 
 from safefit._core.memory.host import HOST, HOST_MARGIN
-from safefit._gp.kernels.sizing import Structure, Survey, with_holes
+from safefit._gp.kernels.sizing import Structure, Survey, grid_bytes, with_holes
 from safefit._gp.solvers.base import Solver
 from safefit._gp.solvers.dense import Dense, UpstreamAlgebra
 from safefit._gp.upstream.settings import prediction_tolerance, structure_kept
@@ -28,10 +28,13 @@ class Structured(UpstreamAlgebra):
         if model.is_structured and model.covariance is not None:
             vectors = model.matrices * model.size * model.itemsize * model.vectors * _CG_COPIES
             # On a few rows a grid kernel is its dense base kernel, so only the linear part tells of its structure.
-            growth = model.covariance if model.structure is Structure.KRONECKER else model.covariance._replace(quadratic=0)
+            growth = (
+                model.covariance if model.structure is Structure.KRONECKER else model.covariance._replace(quadratic=0)
+            )
             kernel = growth.at(model.points)
             eigenproblems = _EIGENPROBLEM_COPIES * model.matrices * sum(order**2 for order in model.factors) * 8
             arrays = _PASSES[model.structure] * kernel + 2 * model.bytes_per_point * model.points
+            arrays += grid_bytes(model, model.vectors)
             self.bytes = with_holes(model, int(arrays + eigenproblems + vectors)) + HOST_MARGIN * model.on_host
         self.transient_bytes = self.bytes * model.predicting  # A prediction measures GPyTorch's caches itself.
 
