@@ -102,7 +102,7 @@ def _model(case: Case) -> tuple[Any, tuple[torch.Tensor, ...]]:
         from botorch import models
 
         return getattr(models, case.kind)(X, Y), (points,)
-    base, likelihood, mean = kernels.MaternKernel(), likelihoods.GaussianLikelihood(), means.ConstantMean()
+    base, likelihood, mean = kernels.RBFKernel(), likelihoods.GaussianLikelihood(), means.ConstantMean()
     if case.kind == "MultitaskKernel":
         parts = likelihoods.MultitaskGaussianLikelihood(outputs), means.MultitaskMean(mean, outputs)
         return Plain(X, Y, *parts, kernels.MultitaskKernel(base, outputs)).double(), (points,)

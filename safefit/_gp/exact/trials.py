@@ -38,7 +38,9 @@ def measured_bytes(view: ModelView, solver: UpstreamAlgebra, budget: int) -> int
 
 def _extrapolated(view: ModelView, solver: UpstreamAlgebra, budget: int) -> float | None:
     """Take more and more rows for as long as they should fit, and continue the last three peaks as a parabola."""
-    rows, points, sizes, peaks = _FIRST_ROWS, solver.model.points, [], []
+    rows, points = _FIRST_ROWS, solver.model.points
+    sizes: list[int] = []
+    peaks: list[int] = []
     # GPyTorch would make a structure dense on few rows.
     alike = contextlib.nullcontext() if isinstance(solver, Dense) else settings.max_cholesky_size(0)
     with contextlib.suppress(CeilingReached, Exception), alike:  # Not every model runs on a part of its rows.

@@ -5,7 +5,7 @@ That covers SGPR (Titsias 2009), random Fourier features and linear kernels.
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch import kernels, settings
@@ -14,7 +14,9 @@ from linear_operator import to_dense
 from linear_operator.operators import RootLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
+from safefit._gp.kernels.stationary import StationaryTiles, recognise
 from safefit._gp.kernels.tiles import Points, Tiles, Tiling, spans, unscaled
 
 
@@ -49,20 +51,21 @@ class Root:
 
 
 class NystromRoot(Root):
-    """K(x, Z) K(Z, Z)^-½ for inducing points Z, with the arithmetic and the jitter of GPyTorch's own kernel."""
+    """K(x, Z) U⁻¹ for inducing points Z, where UᵀU = K(Z, Z) with GPyTorch's jitter."""
 
     def __init__(self, kernel: kernels.Kernel) -> None:
         self._inducing, self._scales = unscaled(kernel)
         self._is_training, self._corrects = self._inducing.training, settings.sgpr_diagonal_correction.on()
         points = self._inducing.inducing_points
-        factor = psd_safe_cholesky(to_dense(self._inducing.base_kernel(points, points)), upper=True)
-        identity = torch.eye(factor.size(-1), dtype=factor.dtype, device=factor.device)
-        self._in_graph = torch.linalg.solve_triangular(factor, identity, upper=True)
-        self._whitening = self._in_graph.detach().requires_grad_(self._in_graph.requires_grad)
+        self._in_graph = to_dense(self._inducing.base_kernel(points, points))
+        self._factor = psd_safe_cholesky(self._in_graph.detach(), upper=True)
+        self._moments: Tensor | None = None
 
     def at(self, x: Tensor) -> Rows:
         base = self._inducing.base_kernel
-        root = to_dense(base(x, self._inducing.inducing_points)) @ self._whitening
+        root = _whitened(_between(base, x, self._inducing.inducing_points), self._factor)
+        if root.requires_grad and self._in_graph.requires_grad:
+            root.register_hook(functools.partial(self._add_moments, root.detach()))
         deficit = to_dense(base(x, diag=True)) - torch.linalg.vecdot(root, root)
         diagonal = zeros = deficit.new_zeros(()).expand(deficit.shape)
         if not self._is_training:
@@ -73,7 +76,49 @@ class NystromRoot(Root):
         return Rows(root, diagonal, deficit)
 
     def pending_gradients(self) -> list[tuple[Tensor, Tensor]]:
-        return [] if self._whitening.grad is None else [(self._in_graph, self._whitening.grad)]
+        """The loss depends on the root F only through F Fᵀ, so its gradient by K(Z, Z) is −½ U⁻¹ Fᵀ (∂F) U⁻ᵀ."""
+        if self._moments is None:
+            return []
+        half = torch.linalg.solve_triangular(self._factor, self._moments + self._moments.mT, upper=True)
+        return [(self._in_graph, torch.linalg.solve_triangular(self._factor, half.mT, upper=True).div_(-4))]
+
+    def _add_moments(self, root: Tensor, gradient: Tensor) -> None:
+        moments = (root.mT @ gradient).sum_to_size(self._factor.shape)
+        self._moments = moments if self._moments is None else self._moments.add_(moments)
+
+
+def _whitened(cross: Tensor, factor: Tensor) -> Tensor:
+    """Solve from the right. A batch that shares one factor is further rows, or the factor would be copied for each."""
+    rows = cross.flatten(0, -2) if factor.dim() == 2 else cross
+    solved = torch.linalg.solve_triangular(factor, rows, upper=True, left=False)
+    return solved.unflatten(0, cross.shape[:-1]) if factor.dim() == 2 else solved
+
+
+def _between(kernel: kernels.Kernel, x: Tensor, points: Tensor) -> Tensor:
+    lazy, tuned = kernel(x, points), recognise(kernel)
+    # Tuned tiles of Matérn ½ go column by column, and serve one GP at a time.
+    if tuned is None or tuned.smoothness == 0.5 or lazy.dim() > 2 or not isinstance(lazy, LazyEvaluatedKernelTensor):
+        return to_dense(lazy)
+    scaled = tuned.scaled(torch.cat([lazy.x1, lazy.x2]))
+    return _TunedBlock.apply(scaled, tuned.variance().to(scaled.dtype), tuned.smoothness, len(x))
+
+
+class _TunedBlock(torch.autograd.Function):
+    """The covariance of the first rows of `scaled` with the rest, which keeps no array of its size for the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, scaled: Tensor, variance: Tensor, smoothness: float, rows: int) -> Tensor:
+        ctx.save_for_backward(scaled, variance)
+        ctx.smoothness, ctx.spans = smoothness, (slice(0, rows), slice(rows, len(scaled)))
+        return StationaryTiles(smoothness, scaled, variance, Tiling(rows, len(scaled))).block(*ctx.spans)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:
+        (scaled, variance), (rows, columns) = ctx.saved_tensors, ctx.spans
+        tiles = StationaryTiles(ctx.smoothness, scaled, variance, Tiling(rows.stop, len(scaled)))
+        tiles.add_gradient(rows, columns, weights[0].contiguous().unsqueeze(0))
+        return *(gradient for _, gradient in tiles.pending_gradients()), None, None
 
 
 def inducing_kernel(kernel: kernels.Kernel) -> kernels.InducingPointKernel | None:
