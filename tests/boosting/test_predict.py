@@ -1,5 +1,7 @@
 """Predictions in chunks: every method, kind of model and kind of input, against upstream's values."""
 
+import threading
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -16,6 +18,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, Polynomial
 import safefit
 from safefit._boosting.predict.predictor import Predictor
 from tests.boosting.problems import SMALL, batches_of, table
+from tests.support.tools import python
 from tests.support.versions import needs
 from tests.tables.files import SETTINGS, customers, in_pandas, parquet
 
@@ -39,8 +42,13 @@ MODELS = {
 @pytest.fixture
 def chunks(monkeypatch):
     """Make chunks of 333 rows at the most, so that the last has one, and list those that are predicted."""
-    seen, call = [], Predictor.__call__
-    monkeypatch.setattr(Predictor, "__call__", lambda self, X, *rest: seen.append(X) or call(self, X, *rest))
+    seen, prepared = [], Predictor.prepared
+
+    def noted(self, X):
+        seen.extend([X] * (threading.current_thread() is threading.main_thread()))
+        return prepared(self, X)
+
+    monkeypatch.setattr(Predictor, "prepared", noted)
     cost = Predictor.cost
     monkeypatch.setattr(Predictor, "cost", lambda self, X: cost(self, X)._replace(most_rows=333))
     monkeypatch.setattr("safefit._boosting.predict.methods._PLAINLY_FREE", 0)
@@ -239,8 +247,49 @@ def test_an_estimators_own_methods_keep_its_limit_and_never_refuse(chunks, tmp_p
 def test_a_subclass_keeps_its_own_predict():
     class Doubled(safefit.XGBRegressor):
         def predict(self, X):
-            return 2 * super().predict(X)
+            return 2 * super().predict(X.fillna(0))
 
-    model = Doubled(**SMALL).fit(X, y)
+    model = Doubled(**SMALL).fit(FRAME, y)
+    assert_same(safefit.predict(model, FRAME).mean, model.predict(FRAME))
+    assert_same(model.predict(FRAME), 2 * xgboost.XGBRegressor(**SMALL).fit(X, y).predict(X))
+
+
+def test_a_chunk_that_runs_out_of_memory_is_halved(monkeypatch):
+    model, sizes, call = xgboost.XGBRegressor(**SMALL).fit(X, y), [], Predictor.__call__
+
+    def short_of_memory(self, X, margin):
+        if len(X) > 300:
+            raise MemoryError
+        return sizes.append(len(X)) or call(self, X, margin)
+
+    monkeypatch.setattr(Predictor, "__call__", short_of_memory)
     assert_same(safefit.predict(model, X).mean, model.predict(X))
-    assert_same(model.predict(X), 2 * xgboost.XGBRegressor(**SMALL).fit(X, y).predict(X))
+    assert sizes == [250] * 4
+
+
+@pytest.mark.slow
+def test_measured_peaks_from_a_file_to_predictions(tmp_path):
+    code = f"""
+        import numpy as np, pandas as pd, pyarrow as pa, safefit, xgboost
+        from benchmarks.harness import measured
+
+        path = {str(tmp_path / "table.parquet")!r}
+        X = pd.DataFrame(np.random.default_rng(0).normal(size=(1_000_000, 24))).add_prefix("x")
+        X.assign(label=X.x0).to_parquet(path, row_group_size=len(X))
+        model = safefit.XGBRegressor(n_estimators=1, max_depth=2, n_jobs=1, memory_limit="320MiB")
+        out = np.lib.format.open_memmap(path + ".npy", "w+", np.float32, (len(X), 25))
+        for call in (
+            lambda: model.fit(path, "label"),
+            lambda: safefit.predict(model, path, method="contributions", out=out, memory_limit="96MiB"),
+            lambda: model.set_params(memory_limit="96MiB").apply(X),
+            lambda: model.get_booster().predict(xgboost.DMatrix(X), pred_contribs=True),
+        ):
+            pa.default_memory_pool().release_unused()
+            with measured() as cost:
+                call()
+            print(cost.peak >> 20)
+    """
+    fit, contributions, leaves, control = map(int, python(code).split())
+    assert fit < 320 < control
+    assert contributions < 96
+    assert leaves < 96

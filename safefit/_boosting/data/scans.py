@@ -1,5 +1,6 @@
 """Training or evaluation data in files, in a dataset or in a lazy query."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 
@@ -15,12 +16,12 @@ from safefit._core.memory.sizes import MIB
 from safefit._tables.categories import Levels, as_list, categories_of
 from safefit._tables.frames import Frame, Label, collected
 from safefit._tables.scans import numbers
-from safefit._tables.scans.base import Scan, is_text
+from safefit._tables.scans.base import Scan, is_text, release_pool
 from safefit._tables.scans.opening import open_scan
 from safefit._tables.scans.spill import overrun, within
 
-# No fit takes less for a row: its label, gradient, prediction and position.
-_LEAST_ROW_BYTES = 56
+# What a paged fit holds for a row, with room to spare, for a refusal that has to come before the plan.
+_ROW_BYTES = 96
 # The most that the readers' allocators and code were seen to keep. More than that is the work of other threads.
 _MOST_KEPT = 128 * MIB
 
@@ -65,7 +66,7 @@ class ScanSource(TableSource):
         if not self.rows:
             raise ValueError(f"{scan.name} has no rows.")
         if 8 * len(extras) * self.rows > budget // 2:
-            needed = (_LEAST_ROW_BYTES + 16 * len(extras)) * self.rows
+            needed = (_ROW_BYTES + 32 * len(extras)) * self.rows + _MOST_KEPT
             raise MemoryBudgetError(needed, budget, "Use fewer rows, or raise memory_limit.")
 
         loaded, levels, with_nulls = self._first_pass(wanted, categorical)
@@ -84,6 +85,8 @@ class ScanSource(TableSource):
         self.size = 4 * self.rows * (self.columns + 2 * len(self.categories))
         self.held_bytes = scan.reading_bytes(self._features, budget)
         self.whole_bytes = None if tree_method(estimator) == "hist" else self.size + self.held_bytes
+        weakref.finalize(self, release_pool)
+        release_pool()
         HOST.trim()
         arrays = sum(values.nbytes for values in loaded.values())
         self.kept_bytes = max(arrays, min(HOST.used() - start, arrays + _MOST_KEPT))
@@ -117,7 +120,7 @@ class ScanSource(TableSource):
     ) -> tuple[Keywords, dict[str, Levels], set[str]]:
         """Load the named columns, find the levels, and note the integers that pandas would read as floats."""
         scan, start, with_nulls = self._scan, 0, set[str]()
-        collectors = {name: numbers.LevelCollector(scan, name, self._budget // 2) for name in categorical}
+        collectors = {name: numbers.LevelCollector(scan, name, self._budget) for name in categorical}
         whole = [name for name in self._features if _feature_type(scan.types[name]) != "float"]
         loaded = {
             role: np.empty((self.rows, len(names)), np.float64 if role == "qid" else np.float32)

@@ -68,9 +68,11 @@ def chunked(
 
 def predicted(source: Chunked, predictor: Predictor, out: Any = None, bar: Progress | None = None) -> np.ndarray:
     with passing_thread() as call:
-        parts = (
-            part for X, margin in source.chunks for part in _halving(functools.partial(call, predictor), X, margin)
-        )
+
+        def predict(X: Any, margin: Any = None) -> np.ndarray:
+            return call(predictor, predictor.prepared(X), margin)
+
+        parts = (part for X, margin in source.chunks for part in _halving(predict, X, margin))
         try:
             return _filled(source.rows, parts, predictor, out, bar or Progress(False))
         finally:

@@ -12,7 +12,7 @@ from safefit._boosting.upstream import XGBRanker
 from safefit._tables.arrays import in_native_byte_order, is_on_device, on_host, rows_of
 from safefit._tables.categories import Levels
 from safefit._tables.conversion import as_column, as_table, to_numpy
-from safefit._tables.frames import Label, by_name, labels_of, library_of
+from safefit._tables.frames import NUMERIC_KINDS, Label, by_name, labels_of, library_of
 from safefit._tables.pipelines import SAMPLE_ROWS, Transformers
 from safefit._tables.slicing import Allowance, Cost, head_of, length_of, slices
 from safefit._tables.values import is_sparse
@@ -30,20 +30,18 @@ class Features:
 
     Args:
         names: The columns to select, or None to take all by position.
-
-    Attributes:
-        is_ready: Whether the table that it has learnt needs no change.
     """
 
     def __init__(self, predictor: Predictor, names: Sequence[str] | None) -> None:
         self._predictor, self._names = predictor, names
         self._categories: dict[Label, Levels] | None = None
-        self.is_ready = False
+        self._is_ordered = self._is_numeric = False
 
     def __call__(self, chunk: Any) -> Any:
-        if self.is_ready:
-            return chunk
-        chunk = self._selected(on_host(chunk) if self._predictor.is_on_host else chunk)
+        if not self._is_ordered:
+            chunk = self._selected(on_host(chunk) if self._predictor.is_on_host else chunk)
+        if self._is_numeric:
+            return chunk.to_numpy(np.float32)  # XGBoost converts column by column, which is slow for a short chunk.
         if not library_of(chunk):
             return in_native_byte_order(chunk)
         if self._categories is None:
@@ -63,10 +61,14 @@ class Features:
             self._categories = encoding.categories_for(
                 self._predictor.booster, selected, self._names is not None, table
             )
-        self.is_ready = library_of(head) == "pandas" and self(head) is head
+        if library_of(head) == "pandas":
+            self._is_ordered, predictor = selected is head, self._predictor
+            is_plain = all(isinstance(kind, np.dtype) and kind.kind in NUMERIC_KINDS for kind in set(selected.dtypes))
+            is_checked = predictor.names in (None, list(map(str, selected.columns)))
+            self._is_numeric = is_plain and is_checked and not predictor.is_customised
 
     def cost(self, table: Any) -> Cost:
-        cost, is_copied = self._predictor.cost(table), library_of(table) and not self.is_ready
+        cost, is_copied = self._predictor.cost(table), library_of(table) and not self._is_ordered
         return cost._replace(row=cost.row + 8 * self._predictor.columns) if is_copied else cost
 
     def _selected(self, chunk: Any, whole: Any = None) -> Any:

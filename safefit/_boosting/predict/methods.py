@@ -60,7 +60,7 @@ def own_prediction(estimator: XGBModel, method: UpstreamMethod, X: Any, options:
         cost = predictor.cost(X)
         is_small = cost.of(X) <= min(_PLAINLY_FREE, (limit.size or 0) // 2 if limit.given else _PLAINLY_FREE)
         is_wide = is_sparse(X) and predictor.needs_matrix(X) and X.shape[1] == predictor.columns
-        if (is_wide or not is_small) and (predictor.is_on_host or not is_on_device(X)):
+        if (is_wide or not is_small or rows > cost.most_rows) and (predictor.is_on_host or not is_on_device(X)):
             if not is_wide:  # XGBoost checks the columns, in its own words.
                 _whole(estimator, method, head_of(X, 1), rest)
             (features := Features(predictor, None)).learn(X)

@@ -30,7 +30,7 @@ _FRAME_BYTES = 12
 # Each thread spreads this many rows over all columns, unless it is given a sparse DMatrix.
 _BLOCK_ROWS, _NEGLIGIBLE_BLOCKS = 64, 2 * MIB
 # The heap of the thread that predicts keeps what it has freed, and a chunk of this many results is long enough.
-_MOST_VALUES = 2**20
+_MOST_VALUES = 2**18
 
 
 class Predictor:
@@ -56,6 +56,7 @@ class Predictor:
                 f"method={method!r} is not known. Use None, or one of {', '.join(map(repr, METHODS[1:]))}."
             )
         self.model, self._method, self._call, self._options = model, method, call, options or {}
+        self._is_native = isinstance(model, xgboost.Booster) or method in ("contributions", "apply")
         self.booster = booster = booster_of(model)
         self.names = None if booster.feature_names is None else list(booster.feature_names)
         self.columns, learner = booster.num_features(), json.loads(booster.save_config())["learner"]
@@ -81,10 +82,10 @@ class Predictor:
 
     def __call__(self, X: Any, base_margin: Any = None) -> np.ndarray:
         model, method, options = self.model, self._method, self._options
-        if (is_sparse(X) or isinstance(X, xgboost.DMatrix)) and self._sparse_threads < self._threads:
-            model = self._with_fewer_threads
+        is_narrowed = (is_sparse(X) or isinstance(X, xgboost.DMatrix)) and self._sparse_threads < self._threads
+        model = self._twin if is_narrowed or self._is_linear else model
         options = options if base_margin is None else options | {"base_margin": base_margin}
-        if isinstance(model, xgboost.Booster) or method in ("contributions", "apply"):
+        if self._is_native:
             return self._natively(model, X, options)
         if self.needs_matrix(X):
             model = copy.copy(model)
@@ -93,9 +94,24 @@ class Predictor:
         call = self._call or getattr(type(model), "predict" if method == "margin" else method)
         return np.asarray(call(model, X, **options | ({"output_margin": True} if method == "margin" else {})))
 
+    def prepared(self, X: Any) -> Any:
+        """Build the chunk's DMatrix, if it needs one. The heap of the thread that predicts would keep its memory."""
+        if isinstance(X, xgboost.DMatrix) or not (self._is_native and self.needs_matrix(X)):
+            return X
+        given = {
+            name: getattr(self.model, name) for name in ("missing", "feature_types") if isinstance(self.model, XGBModel)
+        }
+        return xgboost.DMatrix(X, enable_categorical=True, nthread=self._threads, **given)
+
     def empty(self) -> np.ndarray:
         """Make the result for no rows, which XGBoost would give in another shape."""
         return self(np.zeros((1, self.columns), np.float32))[:0]
+
+    @property
+    def is_customised(self) -> bool:
+        """Whether a subclass predicts in a way of its own, for which it may need the frame as it was given."""
+        methods = [getattr(type(self.model), name, xgboost.Booster.predict) for name in ("predict", "predict_proba")]
+        return self._call is None and any(not each.__module__.startswith("xgboost.") for each in methods)
 
     @property
     def result_bytes(self) -> int:
@@ -122,7 +138,8 @@ class Predictor:
         return Cost(row + self.columns * (value + matrix), most_rows=most)
 
     @functools.cached_property
-    def _with_fewer_threads(self) -> XGBModel | xgboost.Booster:
+    def _twin(self) -> XGBModel | xgboost.Booster:
+        """A copy with fewer threads, if need be. A linear model needs one since it keeps its last result for good."""
         twin = with_own_booster(self.model) if isinstance(self.model, XGBModel) else self.model.copy()
         booster_of(twin).set_param({"nthread": self._sparse_threads})
         return twin
@@ -143,13 +160,11 @@ class Predictor:
         is_softmax = method == "predict_proba" and self._objective == "multi:softmax"
         margin = method == "margin" or is_softmax
         if self.needs_matrix(X):
-            given: Keywords = {"enable_categorical": True, "nthread": self._threads}
+            matrix = self.prepared(X)
             asked: Keywords = {"pred_contribs": method == "contributions", "pred_leaf": method == "apply"}
             if isinstance(model, XGBModel):  # It stops at the best round, as its `predict` does.
-                given |= {"missing": model.missing, "feature_types": model.feature_types}
                 asked["iteration_range"] = model._get_iteration_range(options.get("iteration_range"))
-            matrix = X if isinstance(X, xgboost.DMatrix) else xgboost.DMatrix(X, **given)
-            is_named = matrix is X or bool(library_of(X))
+            is_named = matrix.feature_names is not None
             values = booster.predict(matrix, output_margin=margin, validate_features=is_named, **asked)
         else:
             values = on_host(booster.inplace_predict(X, predict_type="margin" if margin else "value"))

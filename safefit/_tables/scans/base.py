@@ -42,8 +42,12 @@ class Scan(ABC):
         """Count the rows, without reading them where that is possible."""
 
     @abstractmethod
-    def batches(self, columns: Sequence[str], rows: int) -> Iterator[tuple[str, Batch]]:
-        """Yield batches of at most this many rows, each with the name of the file that it is from."""
+    def batches(self, columns: Sequence[str], rows: int, coded: Sequence[str] = ()) -> Iterator[tuple[str, Batch]]:
+        """Yield batches of at most this many rows, each with the name of the file that it is from.
+
+        Args:
+            coded: Columns of text that may come as dictionaries, where that is quicker.
+        """
 
     @abstractmethod
     def decoder_bytes(self, columns: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from safefit._core.memory.sizes import MIB
 from safefit._tables.frames import listed
-from safefit._tables.scans.base import Batch, Scan, release_pool, standard_type
+from safefit._tables.scans.base import Batch, Scan, is_text, release_pool, standard_type
 from safefit._tables.scans.formats import File
 
 # The values that a file's folders give to its partition columns.
@@ -75,15 +75,16 @@ class FileScan(Scan):
         each = (file.fixed_bytes + sum(file.column_bytes.get(name, 0) for name in read) for file, _ in self._files)
         return (largest := max(each, default=0)) + min(largest, _POOL_SLACK)
 
-    def batches(self, columns: Sequence[str], rows: int) -> Iterator[tuple[str, Batch]]:
+    def batches(self, columns: Sequence[str], rows: int, coded: Sequence[str] = ()) -> Iterator[tuple[str, Batch]]:
         read = list(dict.fromkeys([*columns, *self._filtered]))
+        coded = [column for column in coded if column not in self._filtered and is_text(self.types[column])]
         try:
             for file, keys in self._files:
                 stored, count = [column for column in read if column not in keys], 0
                 with blaming(file.name):
-                    for batch in file.read(stored or file.schema.names[:1], rows, self.threads):
+                    for batch in file.read(stored or file.schema.names[:1], rows, self.threads, coded):
                         count += len(batch)
-                        table = pa.table([self._column(batch, keys, column) for column in read], read)
+                        table = pa.table([self._column(batch, keys, column, column in coded) for column in read], read)
                         if self._condition is not None:
                             table = table.filter(self._condition).select(columns)
                         yield file.name, table
@@ -95,8 +96,10 @@ class FileScan(Scan):
         finally:
             release_pool()
 
-    def _column(self, batch: pa.RecordBatch, keys: Keys, name: str) -> pa.Array:
+    def _column(self, batch: pa.RecordBatch, keys: Keys, name: str, is_coded: bool) -> pa.Array:
         values, kind = pa.repeat(keys[name], len(batch)) if name in keys else batch.column(name), self.types[name]
+        if is_coded and pa.types.is_dictionary(values.type):
+            return values
         try:
             return values if values.type == kind else values.cast(kind, safe=not pa.types.is_floating(kind))
         except pa.ArrowException as error:

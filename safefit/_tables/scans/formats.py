@@ -43,7 +43,7 @@ class File(ABC):
     is_columnar = True
 
     @abstractmethod
-    def read(self, columns: Sequence[str], rows: int, threads: bool) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[str], rows: int, threads: bool, coded: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Yield batches of at most this many rows, with at least these columns."""
 
 
@@ -74,9 +74,11 @@ class ParquetFile(File):
             column: min(decoder, int(_PAGE_COPIES * size)) + min(size, _READ_BUFFER) for column, size in largest.items()
         }
 
-    def read(self, columns: Sequence[str], rows: int, threads: bool) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[str], rows: int, threads: bool, coded: Sequence[str]) -> Iterator[pa.RecordBatch]:
         with self._source() as opened:
-            yield from self._reader(opened).iter_batches(rows, self._row_groups, list(columns), threads)
+            yield from self._reader(opened, [name for name in coded if name in columns]).iter_batches(
+                rows, self._row_groups, list(columns), threads
+            )
 
     def _chunk_sizes(self, group: pq.RowGroupMetaData) -> Counter[str]:
         sizes: Counter[str] = Counter()
@@ -87,8 +89,10 @@ class ParquetFile(File):
         return sizes
 
     @staticmethod
-    def _reader(opened: pa.NativeFile) -> pq.ParquetFile:
-        return pq.ParquetFile(opened, pre_buffer=False, buffer_size=_READ_BUFFER, page_checksum_verification=True)
+    def _reader(opened: pa.NativeFile, coded: list[str] | None = None) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            opened, read_dictionary=coded, pre_buffer=False, buffer_size=_READ_BUFFER, page_checksum_verification=True
+        )
 
 
 class ArrowFile(File):
@@ -110,7 +114,7 @@ class ArrowFile(File):
             for column, width in widths.items()
         }
 
-    def read(self, columns: Sequence[str], rows: int, threads: bool) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[str], rows: int, threads: bool, coded: Sequence[str]) -> Iterator[pa.RecordBatch]:
         # Choosing fields saves decompressing the others, but copies those that could have stayed in the mapping.
         fields = sorted(map(self.schema.get_field_index, columns)) if self._is_compressed else None
         options = pa.ipc.IpcReadOptions(use_threads=threads, included_fields=fields)
@@ -160,7 +164,7 @@ class Fragment(File):
             with fragment.open() as opened:
                 self.is_columnar, self.fixed_bytes = False, _DECODED_GROWTH * opened.size()
 
-    def read(self, columns: Sequence[str], rows: int, threads: bool) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[str], rows: int, threads: bool, coded: Sequence[str]) -> Iterator[pa.RecordBatch]:
         yield from self._fragment.to_batches(self.schema, list(columns), batch_size=rows, use_threads=False)
 
 
@@ -174,7 +178,7 @@ class CsvFragment(Fragment):
             self._reading.block_size = _CSV_BLOCK
         self.fixed_bytes = min(self.fixed_bytes, _CSV_BLOCKS * self._reading.block_size)
 
-    def read(self, columns: Sequence[str], rows: int, threads: bool) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[str], rows: int, threads: bool, coded: Sequence[str]) -> Iterator[pa.RecordBatch]:
         fragment = self._fragment
         converting = fragment.format.default_fragment_scan_options.convert_options
         converting.column_types, converting.include_columns = self.schema, list(columns)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from safefit._core.errors import MemoryBudgetError
 from safefit._tables.categories import Levels, UnknownCategoryError, as_list
 from safefit._tables.frames import listed
-from safefit._tables.scans.base import Scan, is_text
+from safefit._tables.scans.base import Scan, is_text, release_pool
 
 # A level as a Python object, in Arrow's hash table and in XGBoost's copies, besides its text.
 _LEVEL_BYTES = 250
@@ -29,9 +29,9 @@ class LevelCollector:
     def add(self, column: pa.ChunkedArray) -> None:
         parts = [part.dictionary for part in column.chunks] if pa.types.is_dictionary(column.type) else column.chunks
         self._known = pc.unique(pa.chunked_array([self._known, *parts]))
-        if self.size > self._budget:
+        if self.size > self._budget // 2:
             raise MemoryBudgetError(
-                self.size,
+                4 * self.size,
                 self._budget,
                 f"The column {self._column!r} of {self._scan.name} has {len(self._known):,} categories or more. If it "
                 "names the rows, leave it out; otherwise raise memory_limit.",
@@ -86,7 +86,7 @@ def matrices(
     levels = {column: pa.array(as_list(known)) for column, known in categories.items()}
     left, filled = scan.count_rows(), 0
     values = np.empty((min(rows, left), len(columns)), np.float32, order="F")
-    for origin, batch in scan.batches(columns, scan.batch_rows(columns, budget)):
+    for origin, batch in scan.batches(columns, scan.batch_rows(columns, budget), list(levels)):
         if (left := left - len(batch)) < 0:
             break
         parts = [
@@ -103,6 +103,8 @@ def matrices(
                 yield values
                 shape = min(rows, left + len(batch) - start), len(columns)
                 values, filled = np.empty(shape, np.float32, order="F"), 0
+    batch, parts = None, []
+    release_pool()
     if left:
         raise ValueError(f"{scan.name} gave other rows when it was read again. It must not change while it is read.")
 
@@ -112,9 +114,14 @@ def _codes(column: pa.ChunkedArray, levels: pa.Array, name: str, origin: str) ->
         return pa.chunked_array([pa.nulls(len(column), pa.int32())])
     kind = values_type(column.type)
     common = pa.large_string() if is_text(kind) else pa.int64() if pa.types.is_integer(kind) else pa.float64()
-    values = column.cast(kind).cast(common)
-    codes = pc.index_in(values, levels.cast(common))
-    if codes.null_count > values.null_count:
+    levels = levels.cast(common)
+    if pa.types.is_dictionary(column.type):
+        parts = [pc.index_in(part.dictionary.cast(common), levels).take(part.indices) for part in column.chunks]
+        codes = pa.chunked_array(parts)
+    else:
+        codes = pc.index_in(column.cast(common), levels)
+    if codes.null_count > column.null_count:
+        values = column.cast(kind)
         is_unknown = pc.and_not(codes.is_null(), pc.is_null(values, nan_is_null=True))
         if unknown := pc.unique(values.filter(is_unknown)).to_pylist():
             raise UnknownCategoryError(

@@ -59,7 +59,7 @@ class QueryScan(Scan):
         size = _COPIES * min(rows, _ROWS_AHEAD_PER_THREAD * self._polars.thread_pool_size()) * self.row_bytes(columns)
         return int(size + min(size, _ENGINE_BYTES))
 
-    def batches(self, columns: Sequence[str], rows: int) -> Iterator[tuple[str, Batch]]:
+    def batches(self, columns: Sequence[str], rows: int, coded: Sequence[str] = ()) -> Iterator[tuple[str, Batch]]:
         query = self._query.select(self._polars.nth([list(self.types).index(column) for column in columns]))
         schema = pa.schema({column: self.types[column] for column in columns})
         if self._is_in_memory:

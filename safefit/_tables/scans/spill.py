@@ -17,7 +17,8 @@ from safefit._tables.scans.queries import QueryScan
 
 # Decoders may take this share of a budget for as long as the table is read, and the last while nothing else is held.
 _DIRECT_SHARE, _GROUP_SHARE, _MOST_SHARE = 0.4, 0.2, 0.9
-_BUDGET_PER_THREAD = 64 * MIB
+# Arrow's threads keep some of their heaps for good, which only a large table is worth.
+_WORTH_THREADS, _BUDGET_PER_THREAD = 512 * MIB, 64 * MIB
 
 
 class Spill(Scan):
@@ -52,7 +53,7 @@ class Spill(Scan):
     def decoder_bytes(self, columns: Sequence[str]) -> int:
         return 0
 
-    def batches(self, columns: Sequence[str], rows: int) -> Iterator[tuple[str, Batch]]:
+    def batches(self, columns: Sequence[str], rows: int, coded: Sequence[str] = ()) -> Iterator[tuple[str, Batch]]:
         wanted = set(columns)
         offsets = [each for each, group in zip(self._offsets, self._groups, strict=True) if wanted.intersection(group)]
         for block in range(len(self._offsets[0]) - 1):
@@ -96,7 +97,8 @@ def within(scan: Scan, columns: Sequence[str], budget: int, is_alone: bool = Fal
         MemoryBudgetError: If one column alone is too much.
     """
     scan.require(columns)
-    scan.threads = budget >= _BUDGET_PER_THREAD * pa.cpu_count()
+    is_large = scan.is_columnar and scan.count_rows() * scan.row_bytes(columns) >= _WORTH_THREADS
+    scan.threads = is_large and budget >= _BUDGET_PER_THREAD * pa.cpu_count()
     if scan.is_columnar and scan.reading_bytes(columns, budget) <= _DIRECT_SHARE * (1 + is_alone / 2) * budget:
         return scan
     scan.threads = False
