@@ -30,14 +30,14 @@ def best_points_found_in_chunks(room: Room) -> Iterator[None]:
     """For `sample_around_best`, BoTorch takes the mean from a joint posterior at the whole baseline or training set."""
     upstream = initializers.sample_points_around_best
 
-    def around_best(acq_function: Any, **arguments: Any) -> Tensor | None:
+    def around_best(acq_function: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         model = getattr(acq_function, "model", None)
         if not (isinstance(model, Module) and room.models):
-            return upstream(acq_function=acq_function, **arguments)
+            return upstream(acq_function, *args, **kwargs)
         size = room.for_tensors(0, 0.5) // (_COPIES_FOR_A_MEAN * sum(gp.train_targets.nbytes for gp in room.models))
         means = functools.partial(_means, model.posterior, max(1, min(_MEANS_AT_ONCE, int(size))))
         with standing_in(model, "posterior", means):
-            return upstream(acq_function=acq_function, **arguments)
+            return upstream(acq_function, *args, **kwargs)
 
     with renamed(initializers, "sample_points_around_best", around_best):
         yield

@@ -48,8 +48,7 @@ class Evaluator:
         size, with_gradient = self.sizer.size_for(X), needs_gradient(X)
 
         def evaluate(chunk: Tensor) -> Tensor:
-            if not self.sizer.has_estimate:  # The functions that have one make no fantasies.
-                self._garbage.collect(self.sizer.held_bytes)
+            self.sizer.collect()
             with self.sizer.room.models_kept():
                 return self._evaluate(chunk)
 

@@ -28,6 +28,10 @@ class FantasyCollector:
         if run.pool is HOST:  # Resident memory moves by this much with no garbage at all.
             self._allowed = max(self._allowed, HOST_MARGIN)
 
+    def collect_recent(self) -> None:
+        """Collect the last evaluations' garbage, which takes milliseconds."""
+        collect_young(module for root in self._in_use for module in root.modules())
+
     def collect(self, held: int = 0) -> None:
         """Collect once there is more garbage than its share, and cheaply if that is enough.
 
@@ -36,7 +40,7 @@ class FantasyCollector:
         """
         used = self._pool.used()
         if self.always or used > self._floor + held + self._allowed:
-            collect_young(module for root in self._in_use for module in root.modules())
+            self.collect_recent()
             HOST.trim()
             used = self._pool.used()
         if used > self._floor + held + self._allowed:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpytorch.models import ExactGP
-from linear_operator.utils.errors import NanError, NotPSDError
 from torch.nn import Module, ModuleList
 
 from safefit._core.backoff import as_budget_error
@@ -65,8 +64,8 @@ class Models:
             except MemoryBudgetError as error:
                 self.refusal = MemoryBudgetError(error.needed + reserved, error.allowed, error.remedy)
             for member in dense:
-                # If it cannot be factorised, the model's own code will say so, or have a way out.
-                with contextlib.suppress(NanError, NotPSDError), as_budget_error(run.pool):
+                # If it cannot be factorised or its shapes disagree, its own code will say so, or have a way out.
+                with contextlib.suppress(RuntimeError), as_budget_error(run.pool):
                     self.posteriors[member] = DirectPosterior(member.eval())
                 self.held_bytes += _upstream_bytes(member) // _UPSTREAM_COPIES
             for member, posterior in self.posteriors.items():

@@ -53,7 +53,6 @@ class Sizer:
 
     Attributes:
         obstacle: Why there are no sizes, if so.
-        held_bytes: What the search holds during the current evaluation.
     """
 
     def __init__(
@@ -68,7 +67,8 @@ class Sizer:
         self._widest_that_fits = _FEW_SUBSETS
         self._first_pending = appended_pending(function) or 0
         self.obstacle: str | None = None
-        self.room, self.held_bytes, self.has_estimate, self._parts = room, 0, estimate is not None, parts_of(function)
+        self.room, self._parts = room, parts_of(function)
+        self._held = 0  # What the search and the function hold during the current evaluation.
 
     def kind_of(self, X: Tensor) -> tuple[Hashable, bool]:
         """Gather what the memory for one t-batch depends on."""
@@ -82,7 +82,7 @@ class Sizer:
         """
         if self.room.refusal is not None:
             raise self.room.refusal
-        self.held_bytes = self._search.held_bytes(self.room.free, needs_gradient(X)) + self._own_bytes
+        self._held = self._search.held_bytes(self.room.free, needs_gradient(X)) + self._own_bytes
         if (kind := self.kind_of(X)) not in self._sizes:
             self._sizes[kind] = None if self.obstacle else self._bounded(X) or self._measured(X)
         sizes = [size for size in (self._sizes[kind], self._most) if size is not None and X.dim() > 2]
@@ -94,8 +94,13 @@ class Sizer:
         self._most = max(1, tried // 2)
         return X.dim() > 2 and tried > 1
 
+    def collect(self) -> None:
+        """Keep garbage under its share of the budget. The functions that have an estimate make none."""
+        if self._estimate is None:
+            self._garbage.collect(self._held + self.room.tracker.live)
+
     def _for_chunks(self) -> float:
-        return max(0.0, self.room.for_tensors(self.held_bytes, 1 - GARBAGE_SHARE) - self.room.tracker.live)
+        return max(0.0, self.room.for_tensors(self._held, 1 - GARBAGE_SHARE) - self.room.tracker.live)
 
     def _bounded(self, X: Tensor) -> int | None:
         """Size the chunks without a trial, if a bound on their memory is known and leaves room to spare."""
@@ -134,11 +139,11 @@ class Sizer:
         """Try one t-batch, and then more, as long as what they share is worth spreading."""
         (shape, with_gradient), tracker = self.kind_of(X), self.room.tracker
         batches = X.detach() if X.dim() > 2 else X.detach().unsqueeze(0)
-        tracker.ceiling = self.room.for_tensors(self.held_bytes)
+        tracker.ceiling = self.room.for_tensors(self._held)
 
         def cost_of(count: int) -> float | None:
             """Return the bytes for each t-batch, or None if they do not have one value each."""
-            self._garbage.collect(self.held_bytes)
+            self.collect()
             tracker.peak = before = tracker.live
             tracker.total = 0
             with tracker:
@@ -154,7 +159,7 @@ class Sizer:
         if (each := cost_of(count := 1)) is None or X.dim() == 2:
             return None
         if tracker.live > tracker.ceiling / 16:  # These are caches, as the function will have too, or else garbage.
-            self._garbage.collect(-self.room.budget)
+            self._garbage.collect_recent()
         room = self._for_chunks()
 
         def size_at(each: float) -> int:
@@ -162,7 +167,8 @@ class Sizer:
 
         if size_at(each) == 1:  # The first trial may have been all caches.
             each = cost_of(1) or each
-        wanted = max(len(X), self._search.restarts * with_gradient)
+        # Points are scored once, so there a second chunk costs less than another trial.
+        wanted = max(len(X), self._search.restarts) if with_gradient else len(X) / 2
         largest = min(self._most or _LARGEST_TRIAL, _STEP if room > _AMPLE_ON_HOST else _LARGEST_TRIAL)
         while count < min(largest, size := size_at(each)) and size < wanted:
             try:
@@ -191,7 +197,7 @@ class Sizer:
             points = X.detach().unsqueeze(0)
 
         def work(q: int) -> None:
-            self._garbage.collect(self.held_bytes)
+            self.collect()
             self._evaluate(twin, points[..., [index % points.size(-2) for index in range(q)], :], with_gradient)
 
         probe = room.probe(self._own_bytes + max(search.held_bytes(room.free, each) for each in (False, with_gradient)))

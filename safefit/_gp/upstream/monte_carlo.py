@@ -44,7 +44,7 @@ def sampling_method(function: Any) -> str | None:
         if isinstance(function, kind):
             is_noisy = steps is _NOISY_STEPS
             if is_noisy != isinstance(function, CachedCholeskyMCSamplerMixin) or (
-                is_noisy and not function._cache_root
+                is_noisy and not getattr(function, "_cache_root", False)
             ):
                 return None
             is_own = hasattr(kind, name) and all(has_method_of(kind, function, step) for step in (name, *steps))
@@ -53,7 +53,7 @@ def sampling_method(function: Any) -> str | None:
 
 
 def has_usual_sampler(function: Any) -> bool:
-    sampler = function.sampler
+    sampler = getattr(function, "sampler", False)  # Some subclasses skip the constructor that sets it.
     is_normal = type(sampler) in _SAMPLERS and not hasattr(sampler, "batch_range_override")
     return (sampler is None or is_normal) and len(function.sample_shape) == 1
 
@@ -140,13 +140,13 @@ def log_improvement_temperatures(function: Any) -> tuple[float, float] | None:
     kinds = (qLogExpectedImprovement, qLogNoisyExpectedImprovement)
     if (kind := next((kind for kind in kinds if isinstance(function, kind)), None)) is None:
         return None
-    if has_constraints(function) or function._fat is not True:
+    if has_constraints(function) or getattr(function, "_fat", None) is not True:
         return None
     over_q, over_samples = (
         (getattr(each, "func", None), getattr(each, "keywords", {}))
         for each in (function._q_reduction, function._sample_reduction)
     )
-    taus: Any = function.tau_relu, over_q[1].get("tau")
+    taus: Any = getattr(function, "tau_relu", None), over_q[1].get("tau")
     if not all(isinstance(tau, float) for tau in taus) or not all(
         has_method_of(kind, function, step) for step in _IMPROVEMENT_STEPS
     ):

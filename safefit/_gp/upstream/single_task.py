@@ -47,6 +47,9 @@ def is_single_task(model: Any) -> bool:
     inputs = model.train_inputs[0] if model.train_inputs and model.train_targets is not None else None
     if inputs is None or not inputs.numel() or inputs.dtype not in (torch.float32, torch.float64):
         return False
+    # `batch_shape` does not follow `set_train_data`.
+    if not inputs.shape[:-2] == model.train_targets.shape[:-1] == (model.num_outputs,) * (model.num_outputs > 1):
+        return False
     if model.num_outputs > 1 and not all(torch.equal(inputs[0], each) for each in inputs[1:]):
         return False
     has_own_strategy = any(isinstance(module, InducingPointKernel | GridKernel) for module in model.modules())

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import botorch
 import pytest
@@ -132,6 +133,7 @@ def entropy_search():
         lambda: Doubled(build("default"), 16.0),
         lambda: Slope(acquisition.qLogExpectedImprovement(build("default"), 8.0, tau_relu=0.1)),
         lambda: Slope(acquisition.qLogExpectedImprovement(build("linear mean"), 8.0, tau_relu=0.1)),
+        lambda: acquisition.LogNoisyExpectedImprovement(build("fixed noise"), cases.data()[0], num_fantasies=25),
         entropy_search,
     ],
 )
@@ -203,6 +205,22 @@ def test_nothing_of_safefits_stays_on_the_function_or_in_a_copy_of_it():
     assert b"safefit" not in copies[0] + pickle.dumps(function)
     torch.testing.assert_close(pickle.loads(copies[0])(candidate).squeeze(), value)
     assert botorch.optim.initializers.draw_sobol_samples is botorch.utils.sampling.draw_sobol_samples
+
+
+def test_a_function_with_no_sampler_of_its_own():
+    def search(optimize):
+        torch.manual_seed(0)
+        return optimize(acquisition.qMultiStepLookahead(build("default"), [1], [2]), BOUNDS, 3, 1, 2, {"maxiter": 1})
+
+    torch.testing.assert_close(search(safefit.optimize_acqf), search(botorch.optim.optimize_acqf), rtol=1e-5, atol=1e-6)
+
+
+def test_a_factor_that_the_call_made_ends_with_it():
+    with in_a_search(function := function_of("qLogNEI", build("default"))):
+        value_and_gradient(function, points(1))
+        factor = weakref.ref(function.model.posterior.replacement.inverse)
+        assert factor() is not None
+    assert (factor(), function.model.prediction_strategy) == (None, None)
 
 
 def test_the_factor_of_predict_is_used_and_kept(monkeypatch):

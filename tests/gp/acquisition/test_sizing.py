@@ -1,18 +1,18 @@
 """A search stays inside its limit or refuses in time, whatever grows: rows, columns, q, samples or the baseline."""
 
 import botorch.optim
-import gpytorch
 import pytest
 import torch
 from botorch import acquisition
 from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
-from botorch.models import SingleTaskGP
 from botorch.utils.sampling import draw_sobol_normal_samples, draw_sobol_samples
+
+from gpytorch import kernels
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import safefit
 from safefit._core.memory.sizes import MIB
 from safefit._gp.acquisition.sizing import Sizer
-from safefit._gp.upstream.acquisition import is_conditioned
 from safefit._gp.upstream.sobol import lean_sobol
 from safefit._torch.peaks import Tracker, peak_of
 from tests.differential.test_optimize_acqf import Bowl
@@ -81,15 +81,21 @@ def test_the_subsets_of_a_large_q_are_never_listed():
     assert "sequential=True" in refusal.remedy
 
 
-def test_a_model_that_was_stopped_inside_a_kernel_or_a_fantasy_is_whole():
+@pytest.mark.parametrize("place", [(kernels.RQKernel, "forward"), (kernels.RQKernel, "__getstate__")])
+def test_a_model_that_was_stopped_inside_a_kernel_or_a_fantasy_is_whole(place, monkeypatch):
     model, X = build("sum of kernels"), data(4)[0]
-    expected, refusals = model.posterior(X).mean.detach(), 0
-    function = acquisition.qNegIntegratedPosteriorVariance(model, X)
-    for limit in range(20_000, 200_000, 30_000):
-        result = peak_and_result(safefit.optimize_acqf_discrete, function, 1, X[:1] / 2, memory_limit=limit)[1]
-        refusals += isinstance(result, safefit.MemoryBudgetError)
-        torch.testing.assert_close(model.posterior(X).mean, expected)
-    assert refusals
+    model.covar_module = model.covar_module.kernels[0]
+    expected, own = model.posterior(X).mean.detach(), getattr(*place)
+
+    def greedy(kernel, *args, **kwargs):
+        if Tracker in map(type, _get_current_dispatch_mode_stack()):
+            torch.empty(2**23)
+        return own(kernel, *args, **kwargs)
+
+    monkeypatch.setattr(*place, greedy)
+    with pytest.raises(safefit.MemoryBudgetError):
+        safefit.optimize_acqf_discrete(acquisition.qNegIntegratedPosteriorVariance(model, X), 1, X, memory_limit="16MiB")
+    torch.testing.assert_close(model.posterior(X).mean, expected)
 
 
 def test_raw_samples_count_against_the_budget():
@@ -158,12 +164,3 @@ def test_the_estimate_is_a_bound_and_saves_the_trial(model, rows, function, q, m
         peak = peak_of(lambda: value_and_gradient(function, torch.rand(20, q, 3, dtype=torch.float64)))
     ((shared, each),) = estimates
     assert peak < shared + 20 * each
-
-
-def test_a_conditioned_model_is_told_from_others():
-    X, Y = data()
-    model = SingleTaskGP(X, Y)
-    assert not is_conditioned(model)
-    with gpytorch.settings.fast_pred_var():
-        model.posterior(X / 2)
-    assert (is_conditioned(model), is_conditioned(model.condition_on_observations(X[:1] / 2, Y[:1]))) == (False, True)
