@@ -11,9 +11,11 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import xgboost
+from hypothesis import given
+from hypothesis import strategies as st
 
 import safefit
-from safefit._tables.scans import spill
+from safefit._tables.scans import numbers, spill
 from safefit._tables.scans.opening import open_scan
 from tests.boosting.problems import assert_same_trees, force
 from tests.tables.files import ROWS, SETTINGS, WRITERS, arrow, csv, customers, feather, in_pandas, parquet
@@ -157,6 +159,30 @@ def test_a_query_that_gives_another_order_each_time_is_run_once():
     query = frame.lazy().sort(pl.int_range(pl.len()).shuffle())
     assert not query.collect().equals(query.collect())
     assert fit(query).score(frame.drop("label").to_pandas(), frame["label"]) == 1
+
+
+def test_a_query_that_passes_the_limit_is_reported():
+    held = []
+
+    def greedy(frame):
+        held.append(np.ones(2**24))
+        return frame
+
+    model = safefit.XGBRegressor(n_estimators=1, n_jobs=1).fit(pd.DataFrame({"x": [0.0, 1]}), [0, 1])
+    with pytest.warns(safefit.FallbackWarning, match="polars took .* and 8.0 MiB is allowed"):
+        safefit.predict(model, pl.LazyFrame({"x": [0.0, 1]}).map_batches(greedy), memory_limit="8MiB")
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=4), st.integers(1, 50), st.integers(1, 50), st.booleans())
+def test_chunks_hold_the_rows_wherever_files_and_batches_end(lengths, batch_rows, rows, is_spilled):
+    values = np.arange(sum(lengths))
+    parts = [pa.table({"x": part, "parity": (part % 2).astype(str)}) for part in np.split(values, np.cumsum(lengths)[:-1])]
+    scan = open_scan(ds.dataset(parts))
+    scan = spill.Spill(scan, [["x"], ["parity"]], 2**20) if is_spilled else scan
+    scan.batch_rows = lambda *_: batch_rows
+    chunks = list(numbers.matrices(scan, ["parity", "x"], {"parity": ["1", "0"]}, rows, 2**20))
+    assert all(len(chunk) == rows for chunk in chunks[:-1])
+    np.testing.assert_array_equal(np.vstack([np.empty((0, 2)), *chunks]), np.c_[1 - values % 2, values])
 
 
 def test_which_queries_are_read_by_columns(tmp_path):

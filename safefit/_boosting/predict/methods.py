@@ -42,10 +42,8 @@ def own_prediction(estimator: XGBModel, method: UpstreamMethod, X: Any, options:
     limit = parse_limit(getattr(estimator, "memory_limit", None))
     rest = {key: value for key, value in options.items() if key != "base_margin"}
     if is_scan(X) or (is_batches(X) and not hasattr(X, "__array__") and X != []):
-        predictor, allowance = (
-            Predictor(estimator, name, method, rest, limit.size),
-            Allowance(budget_in(HOST, limit), False),
-        )
+        predictor = Predictor(estimator, name, method, rest, limit.size)
+        allowance = Allowance(budget_in(HOST, limit), False)
         return predicted(chunked(X, predictor, None, allowance, options.get("base_margin")), predictor)
 
     X = _in_trained_order(estimator, X) if options.get("validate_features", True) else X
@@ -55,7 +53,9 @@ def own_prediction(estimator: XGBModel, method: UpstreamMethod, X: Any, options:
     if is_few and not is_sparse(X):
         return _whole(estimator, method, X, options)
     margin = options.get("base_margin")
-    if rows and (margin is None or np.shape(margin)[:1] == (rows,)):
+    # A DMatrix may lack the last columns, and a margin may be flat. Such calls go to XGBoost whole.
+    is_narrow = rows and hasattr(X, "shape") and X.shape[1] < estimator.get_booster().num_features()
+    if rows and not is_narrow and (margin is None or np.shape(margin)[:1] == (rows,)):
         predictor = Predictor(estimator, name, method, rest, limit.size)
         cost = predictor.cost(X)
         is_small = cost.of(X) <= min(_PLAINLY_FREE, (limit.size or 0) // 2 if limit.given else _PLAINLY_FREE)
