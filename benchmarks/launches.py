@@ -108,16 +108,18 @@ class _Size(NamedTuple):
     work: int
 
 
-# Triton's steps have four kinds of part, and need only the first four of these.
+# Triton's steps have five kinds of part, and need only the first five of these.
 _CALIBRATION = (
     _Size(64, 1, 64, 2**40),
     _Size(64, 2, 64, 2**40),
     _Size(64, 1, 16, 2**40),
     _Size(130, 1, 64, 1),
+    _Size(96, 1, 16, 2**40),
     _Size(64, 3, 16, 2**40),
     _Size(96, 3, 32, 2**40),
     _Size(96, 2, 16, 2**40),
     _Size(64, 2, 32, 2**40),
+    _Size(130, 1, 24, 2**40),
 )
 _VALIDATION = _Size(260, 4, 40, 2**21)
 
@@ -129,7 +131,7 @@ def at_a_million(product: str, iterations: int) -> tuple[Totals, tuple[Totals, T
     counts of a few tiny steps, and the plan says how many there are of each.
     """
     with _products_by(product):
-        sizes = _CALIBRATION[:4] if product == "Triton" else _CALIBRATION
+        sizes = _CALIBRATION[:5] if product == "Triton" else _CALIBRATION
         parts, counts = zip(*(_counted(product, size) for size in sizes), strict=True)
         costs = torch.linalg.lstsq(torch.tensor(parts).double(), torch.tensor(counts).double(), driver="gelsd").solution
 
@@ -149,10 +151,11 @@ def at_a_million(product: str, iterations: int) -> tuple[Totals, tuple[Totals, T
 def _parts(product: str, solver: "ConjugateGradients", iterations: int) -> list[int]:
     from safefit._gp.kernels.products.fused import columns_per_launch
     from safefit._gp.kernels.products.triton import SHAPES
-    from safefit._gp.solvers.preconditioner import chunk_points
+    from safefit._gp.solvers.preconditioner import chunk_points, trial_points
 
     model, (height, width), (_, step) = solver.model, solver.tiling, SHAPES[torch.float32]
-    common = [1, iterations, math.ceil(model.points / chunk_points(solver.tiling, solver.rank))]
+    chunk, compared = chunk_points(solver.tiling, solver.rank), trial_points(model.points, solver.rank, solver.tiling)[1]
+    common = [1, iterations, math.ceil(model.points / chunk), math.ceil(compared / chunk)]
     if product == "Triton":
         lengths = (columns_per_launch(model.points, model.features, k * model.vectors, model.itemsize) for k in (1, 2))
         in_product, in_gradient = (math.ceil(model.points / step / math.ceil(length / step)) for length in lengths)

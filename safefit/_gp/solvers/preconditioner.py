@@ -117,6 +117,12 @@ def chunk_points(tiling: Tiling, landmarks: int) -> int:
     return max(1, min(tiling.height, 3 * tiling.height * tiling.width // (4 * landmarks)))
 
 
+def trial_points(points: int, landmarks: int, tiling: Tiling) -> tuple[int, int]:
+    """Find how many points the trial of a correction looks at, and with how many others it compares them."""
+    sampled = min(_SAMPLED_POINTS, tiling.width, points - landmarks)
+    return sampled, min(points - sampled, _OTHERS_PER_LANDMARK * landmarks)
+
+
 def _leftover(
     tiles: Tiles, order: Tensor, landmarks: Tensor, whitening: Tensor, root_noise: Tensor
 ) -> tuple[float, float]:
@@ -126,8 +132,8 @@ def _leftover(
         ‖E‖² / tr E, which is a typical eigenvalue; and the share of ‖E‖² that lies in the largest entries of each row,
         as many as there are rows for two landmarks. Both are of the member of the group with the largest eigenvalue.
     """
-    sample = order[-min(_SAMPLED_POINTS, tiles.tiling.width, len(order) - len(landmarks)) :]
-    others = order[: -len(sample)][-_OTHERS_PER_LANDMARK * len(landmarks) :]
+    sampled, compared = trial_points(tiles.points, len(landmarks), tiles.tiling)
+    sample, others = order[-sampled:], order[:-sampled][-compared:]
     weights = tiles.block(sample, landmarks).to(whitening.dtype) @ whitening @ whitening.mT
     by_point = root_noise.view(len(root_noise), tiles.points, -1)
 
