@@ -1,5 +1,6 @@
 """Working through test points in chunks whose size is measured on the way."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -24,6 +25,8 @@ Work = Callable[[list[Tensor], bool], list[Tensor]]
 # Larger chunks are no faster, unless what every chunk repeats is larger still.
 _AMPLE_ON_HOST, _AMPLE_ON_ACCELERATOR = 12 * MIB, GIB
 _FEWEST_EFFICIENT_ROWS = 256
+# GPyTorch's own algebra may factorise anew in every call, so that a small chunk takes as long as a large one.
+_FEWEST_EFFICIENT_ROWS_UNTILED = 1024
 
 
 class _Layout(NamedTuple):
@@ -62,6 +65,7 @@ class ChunkedPrediction:
         self._small_chunks_are_cheap, self._done, self._least = small_chunks_are_cheap, 0, 0
         self._probe = Probe(run.pool, run.budget, loan.held_bytes, "Raise memory_limit or free some memory.")
         self._results: list[Tensor] = []
+        self._is_untiled = any(factors.planner.solver.tiling is None for factors in loan.factors)
 
     def moments(self, question: Hashable, is_ensemble: bool) -> list[Tensor]:
         """Compute them. If the last call on this model had the same `question`, its trials are not repeated."""
@@ -71,6 +75,9 @@ class ChunkedPrediction:
             raise run.ran_out("Free some memory.")
 
         with chunked_solves(self._device.type != "cpu"):
+            if self._is_untiled and not inputs.batch_shape and 0 < inputs.rows <= _FEWEST_EFFICIENT_ROWS_UNTILED:
+                with contextlib.suppress(MemoryBudgetError):
+                    return with_backoff(self._all_at_once, give_up, run.pool)
             if (key := (question, inputs.point_shapes)) not in notes:
                 notes.clear()
                 with preserved_random_state(self._device):
@@ -94,6 +101,11 @@ class ChunkedPrediction:
         batch, shape = list(range(len(inputs.batch_shape))), (*inputs.batch_shape, stretch * rows_before)
         return [each.unflatten(axis, shape).movedim([axis + index for index in batch], batch) for each in self._results]
 
+    def _all_at_once(self) -> list[Tensor]:
+        made: list[Tensor] = []
+        self._probe.peak(lambda: made.extend(self._work(self._inputs.chunk(0, self._inputs.rows), False)))
+        return [moment.cpu().contiguous() for moment in made]
+
     def _laid_out(self, is_ensemble: bool) -> _Layout:
         inputs = self._inputs
         if inputs.batch_shape and (is_ensemble or len(self._shapes(2, False)[0]) != len(self._shapes(3, False)[0])):
@@ -115,17 +127,17 @@ class ChunkedPrediction:
     def _chunk_size(self) -> Sized:
         """Grow to an efficient number of rows within the whole budget, and beyond that only while it is faster."""
         rows, probe, least = self._inputs.rows, self._probe, self._layout.bytes + self._loan.held_bytes
-        efficient = min(rows, _FEWEST_EFFICIENT_ROWS) or 1
+        efficient = min(rows, _FEWEST_EFFICIENT_ROWS_UNTILED if self._is_untiled else _FEWEST_EFFICIENT_ROWS) or 1
         times = probe.times_that_fit(least + 2 * self._solve_bytes(3))
         if rows <= min(
             efficient, 2 * math.sqrt(max(0, times - 1))
         ):  # Even if all that the trial took grew with the square.
             return Sized(efficient, least)
         try:
-            found = probe.most(self._try, efficient, int(max(1, min(efficient, times))))
+            found = probe.most(self._try, efficient, efficient if self._is_untiled else int(max(1, min(efficient, times))))
         except MemoryBudgetError:  # It grows much faster than the number of points.
             found = probe.most(self._try, efficient)
-        if found.size < efficient or rows - self._done <= 2 * efficient:
+        if self._is_untiled or found.size < efficient or rows - self._done <= 2 * efficient:
             return found
         ample = _AMPLE_ON_HOST if self._run.pool is HOST else _AMPLE_ON_ACCELERATOR
         repeated = self._layout.bytes + sum(each.repeated_bytes for each in self._loan.factors)

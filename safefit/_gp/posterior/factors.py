@@ -38,7 +38,7 @@ class Factors:
     def __init__(self, model: ExactGP, planner: Planner) -> None:
         self.model, self.planner = model, planner
         survey = planner.solver.model
-        self.row_bytes = _SOLVE_COPIES * survey.matrices * survey.size * survey.outputs * survey.itemsize
+        self.row_bytes = _SOLVE_COPIES * survey.group * survey.size * survey.outputs * survey.itemsize
         self.row_bytes *= planner.solver.tiling is not None
         self.moments, self.is_ready = Moments.JOINT, False
 

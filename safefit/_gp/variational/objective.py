@@ -37,6 +37,7 @@ from safefit._torch.accelerator import preserved_random_state
 from safefit._torch.distributed import Ranks
 from safefit._torch.probing import Probe, growth_of
 
+_USUAL = (VariationalStrategy, UnwhitenedVariationalStrategy)
 _STATE_COPIES = 3  # Of the parameters: an optimiser's two moments, and what a failed step goes back to.
 
 
@@ -56,7 +57,8 @@ class VariationalObjective(Objective):
         self.most_rows = self.footprint.rows_within(self.budget)
         self._batch: Batch | None = None
         self._rows_tried, self._most_samples = 0, sys.maxsize
-        self._measured = self._was_split = self._shares_its_start = False
+        self._rows_measured = 0
+        self._was_split = self._shares_its_start = False
 
     @property
     def strategy(self) -> str:
@@ -75,7 +77,7 @@ class VariationalObjective(Objective):
                 dataclasses.replace(footprint, samples=samples),
                 f"{details}, {samples} samples at once",
             )
-        needed = footprint.bytes_for(rows)
+        needed = min(self.budget, footprint.bytes_for(rows))
         return Plan("variational", details, self.run.pool.name, needed, self.budget)
 
     def next_batch(self) -> None:
@@ -84,7 +86,7 @@ class VariationalObjective(Objective):
             self._batch = self.batches.for_next_step()
 
     def refresh(self) -> None:
-        self.footprint, self._measured = _footprint_of(self.view), False
+        self.footprint, self._rows_measured = _footprint_of(self.view), 0
         self.most_rows = min(self.most_rows, self.footprint.rows_within(self.budget))
         if self.batches is not None:
             self.batches.refresh()
@@ -123,9 +125,9 @@ class VariationalObjective(Objective):
         self.share_start(batch)
         if batch is None:
             return torch.zeros((), dtype=self.view.dtype, device=self.view.device)
-        if not self._measured and not self.has_neighbours:
+        if min(batch.rows, self.most_rows) > self._rows_measured and not self.has_neighbours:
             measured = self._measured_backward(batch, weight, step_rows)
-            self._measured = True
+            self._rows_measured = batch.rows
             return measured
         return self._backward_in_parts(batch, weight, step_rows)
 
@@ -169,7 +171,7 @@ class VariationalObjective(Objective):
         self._shares_its_start = True
 
     def _measured_backward(self, batch: Batch, weight: float, step_rows: int) -> Tensor:
-        """Take the first step, which is when the footprint is put to the test.
+        """Take the first step on so many rows, which is when the footprint is put to the test.
 
         What it covers is simply run, and stopped should it near the limit. Anything else is probed first.
         """
@@ -252,7 +254,7 @@ def _averages_samples(view: ModelView) -> bool:
 def _footprint_of(view: ModelView) -> Footprint:
     layers: list[tuple[int, int]] = []
     sampled: list[tuple[int, int]] = []
-    in_q, kernel_entry, samples = 0, 0.0, 1
+    in_q, kernel_entry, samples, is_usual = 0, 0.0, 1, True
     for strategy in view.mll.modules():
         q = q_of(strategy)
         if isinstance(q, VariationalDistribution) and not isinstance(strategy, NNVariationalStrategy):
@@ -262,10 +264,11 @@ def _footprint_of(view: ModelView) -> Footprint:
             if is_sampled and not _averages_samples(view):
                 samples = getattr(layer, "num_quad_sites", num_likelihood_samples.value())
             kernel_entry = max(kernel_entry, _kernel_entry_of(strategy) / q.batch_shape.numel())
+            is_usual &= type(strategy) in _USUAL
             in_q += sum(parameter.numel() for parameter in q.parameters())
     others = sum(parameter.numel() for parameter in view.modules().parameters()) - in_q
     return Footprint(
-        tuple(layers), others, view.dtype.itemsize, view.device.type == "cpu", kernel_entry, tuple(sampled), samples
+        tuple(layers), others, view.dtype.itemsize, view.device.type == "cpu", kernel_entry, tuple(sampled), samples, is_usual
     )
 
 
@@ -275,7 +278,7 @@ def _kernel_entry_of(strategy: VariationalStrategyBase) -> float:
 
     It is tried on the inducing points, which are all the inputs that are known before the loader is read.
     """
-    if type(strategy) not in (VariationalStrategy, UnwhitenedVariationalStrategy):
+    if type(strategy) not in _USUAL:
         return 0.0
     points, twin = strategy.inducing_points, scratch_copy(strategy.model)
 

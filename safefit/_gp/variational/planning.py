@@ -11,6 +11,7 @@ _COPIES, _SQUARE_FLOAT64_COPIES, _CROSS_FLOAT64_COPIES = 6, 6, 1
 _FEWEST_KERNEL_COPIES = 4
 # A parameter has its gradient, an optimiser's two moments, and the copies that a failed step or fit goes back to.
 _PARAMETER_COPIES = 5
+_UNUSUAL_SHARE = 0.4
 FEWEST_ROWS = 8
 
 
@@ -24,6 +25,8 @@ class Footprint:
         kernel_entry: Bytes that the kernel allocates for each entry of one matrix.
         sampled_layers: The same for the layers of a deep GP after its first, which are computed for every sample.
         samples: How many samples go through those at once.
+        is_usual: Whether its strategies are those that the counts were measured on. Others may take less, and are
+            given the benefit of the doubt, as the first step is guarded.
     """
 
     layers: tuple[tuple[int, int], ...]
@@ -33,6 +36,7 @@ class Footprint:
     kernel_entry: float = 0.0
     sampled_layers: tuple[tuple[int, int], ...] = ()
     samples: int = 1
+    is_usual: bool = True
 
     @property
     def inducing(self) -> int:
@@ -52,10 +56,11 @@ class Footprint:
 
     def rows_within(self, budget: int) -> int:
         """Find the most rows that fit. Raises MemoryBudgetError if the inducing matrices alone do not."""
-        if self.bytes_for(FEWEST_ROWS) > budget:
+        allowed = budget if self.is_usual else budget / _UNUSUAL_SHARE
+        if self.bytes_for(FEWEST_ROWS) > allowed:
             raise MemoryBudgetError(self.bytes_for(FEWEST_ROWS), budget, self._remedy(budget))
         rows = FEWEST_ROWS
-        while self.bytes_for(more := math.ceil(rows * 1.1)) <= budget:
+        while self.bytes_for(more := math.ceil(rows * 1.1)) <= allowed:
             rows = more
         return rows
 
