@@ -1,7 +1,9 @@
 """Making one call in a fork of this process, and measuring it there. Linux only."""
 
 import ctypes
+import mmap
 import multiprocessing
+import re
 import time
 import traceback
 import warnings
@@ -17,7 +19,6 @@ from benchmarks.budgets.job import Job
 from benchmarks.harness import MIB, measured
 
 MOST_MEMORY = 3072 * MIB
-_MADV_POPULATE_READ = 22
 
 
 @dataclass
@@ -91,9 +92,8 @@ def _serve(job: Job, ours: bool, cpu_time: bool, sender: Connection) -> None:
 
 def _map_libraries() -> None:
     """A fork starts with none of the pages of native code that its parent had, and they would count in its peak."""
-    madvise = ctypes.CDLL(None).madvise
     for line in Path("/proc/self/maps").read_text().splitlines():
         span, permissions, *_, path = line.split()
-        if permissions.startswith("r") and (".so" in path or "/python3" in path):
+        if permissions.startswith("r") and re.search(r"\.so(\.|$)|/python[\d.]*$", path):
             start, stop = (int(address, 16) for address in span.split("-"))
-            madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_POPULATE_READ)
+            bytes(memoryview((ctypes.c_char * (stop - start)).from_address(start))[:: mmap.PAGESIZE])

@@ -13,6 +13,7 @@ from safefit._core.backoff import is_out_of_memory
 from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.host import HOST, HOST_MARGIN, HOST_SLACK
 from safefit._core.memory.pool import Pool
+from safefit._core.memory.sizes import MIB
 from safefit._torch.peaks import CeilingReached, Tracker
 
 Work = Callable[[int], object]
@@ -23,6 +24,7 @@ _LEAST_GAIN = 1.2  # A smaller step is not worth its trial.
 _STEEPEST_POWER = 2.2
 # Work that was stopped half-way has shown only part of its need: it may make several more arrays like its last.
 _UNSEEN_SHARE, _UNSEEN_ARRAYS = 2, 10
+_LEAST_GUESS = 32 * MIB  # Under a tiny limit it is stopped before it has shown anything.
 _EXTRAPOLATION_MARGIN = 1.25
 _FAR = 2
 
@@ -133,7 +135,7 @@ class Probe:
             with self._tracker:
                 work()
         except CeilingReached as stop:
-            return _UNSEEN_SHARE * stop.reached + _UNSEEN_ARRAYS * stop.pending, False
+            return max(_LEAST_GUESS, _UNSEEN_SHARE * stop.reached + _UNSEEN_ARRAYS * stop.pending), False
         except Exception as error:
             # Less is free than the budget said. If a smaller size has run, the climb can end there.
             if not (can_fall_back and is_out_of_memory(error) and self._pool.is_healthy()):

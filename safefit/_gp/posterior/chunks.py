@@ -134,7 +134,9 @@ class ChunkedPrediction:
         ):  # Even if all that the trial took grew with the square.
             return Sized(efficient, least)
         try:
-            found = probe.most(self._try, efficient, efficient if self._is_untiled else int(max(1, min(efficient, times))))
+            found = probe.most(
+                self._try, efficient, efficient if self._is_untiled else int(max(1, min(efficient, times)))
+            )
         except MemoryBudgetError:  # It grows much faster than the number of points.
             found = probe.most(self._try, efficient)
         if self._is_untiled or found.size < efficient or rows - self._done <= 2 * efficient:

@@ -9,6 +9,7 @@ from gpytorch.models import ExactGP
 from safefit._core.memory.host import HOST_MARGIN
 from safefit._core.run import Run
 from safefit._gp.exact.planner import Planner
+from safefit._gp.kernels.sizing import prior_bytes
 from safefit._gp.posterior.refactoring import Refactoring
 from safefit._gp.solvers.base import Solver
 
@@ -56,15 +57,21 @@ class Factors:
     def held_bytes(self) -> int:
         """What this call cannot use for test points, read before `prepare`. GPyTorch's own caches are measured."""
         solver = self.planner.solver
-        is_free = self.is_final or self.repeated_bytes or solver.tiling is None
-        # An iterative solver's figure holds half of the host's margin, which the probe of the chunks adds in full.
-        margin = HOST_MARGIN // 2 * (solver.model.on_host and not solver.is_exact)
-        return 0 if is_free else solver.bytes - solver.transient_bytes - margin
+        if self.is_final or self.repeated_bytes or solver.tiling is None:
+            return 0
+        return solver.bytes - solver.transient_bytes - (0 if solver.is_exact else self._half_of_prior())
 
     @property
     def repeated_bytes(self) -> int:
         """What is made again for each chunk of variances, and freed before the next GP's turn."""
-        return self.planner.solver.bytes if isinstance(self.planner.solver, Refactoring) else 0
+        solver = self.planner.solver
+        spare = self._half_of_prior() + HOST_MARGIN // 2 * solver.model.on_host
+        return solver.bytes - spare if isinstance(solver, Refactoring) else 0
+
+    def _half_of_prior(self) -> int:
+        """The probe of the chunks counts the margin, a tile and the features too. A plan has about half to spare."""
+        solver = self.planner.solver
+        return 0 if solver.tiling is None else prior_bytes(solver.model, solver.tiling) // 2
 
     def prepare(self, run: Run) -> None:
         """Make the factors and set `is_ready`. The model is in evaluation mode, and gradients are off."""

@@ -9,6 +9,7 @@ from gpytorch.models import ExactGP
 from torch.nn import Module
 
 from safefit._core.errors import MemoryBudgetError
+from safefit._core.memory.host import HOST, HOST_MARGIN
 from safefit._core.run import Run
 from safefit._gp.posterior.cache import Keepsake
 from safefit._gp.posterior.factors import Factors, Moments
@@ -19,7 +20,7 @@ from safefit._gp.upstream.caches import drop_caches, is_variational_fantasy
 from safefit._gp.upstream.models import mll_for, training_tensors
 from safefit._gp.upstream.view import ModelView
 
-_SHARE_IN_TURNS = 0.75  # The rest is for test points: with few of them in a chunk, the factors are made too often.
+_ROOM_FOR_POINTS = 1.5  # A limit that only just held the factors would be refused again.
 
 
 class Loan:
@@ -140,40 +141,42 @@ def _prepared(members: list[ExactGP], keepsakes: list[Keepsake], run: Run, budge
 
 
 def _planned(members: list[ExactGP], budget: int, run: Run) -> list[Factors]:
-    """Share the budget by the members' numbers of rows. If that is too little for exact factors, they take turns."""
-    assert run.budget is not None
-    rows = sum(member.train_targets.numel() for member in members)
-    together, refusal = [], None
-    for member in members:
-        share = member.train_targets.numel() / rows
-        try:
-            together.append(_within(member, int(budget * share)))
-        except MemoryBudgetError as error:
-            needed = max(int(error.needed / share * run.budget / budget) + 1, refusal.needed if refusal else 0)
-            refusal = MemoryBudgetError(needed, run.budget, error.remedy)
-    falls_back = refusal is not None or any(each.planner.fallbacks() for each in together)
-    if falls_back and (in_turns := _in_turns(members, int(_SHARE_IN_TURNS * budget))):
-        return in_turns
-    if refusal is not None:
-        raise refusal
+    """Keep all the factors at once if they fit. They take turns if not, or if only so can they be exact."""
+    try:
+        together = _together(members, budget, run)
+    except MemoryBudgetError:
+        if in_turns := _in_turns(members, budget):
+            return in_turns
+        raise
+    is_several = len(members) > 1 or any(each.planner.solver.model.matrices > 1 for each in together)
+    if is_several and any(each.planner.fallbacks() for each in together):
+        in_turns = _in_turns(members, budget)
+        if in_turns and all(each.planner.solver.is_exact for each in in_turns):
+            return in_turns
     return together
 
 
-def _within(member: ExactGP, budget: int) -> Factors:
-    """Plan one GP's factors. What GPyTorch's own algebra takes to predict is left for a probe to find."""
-    try:
-        return factors_for(member, budget)
-    except MemoryBudgetError as refusal:
-        if (leanest := factors_for(member, refusal.needed)).planner.solver.tiling is not None:
-            raise
-        return leanest
+def _together(members: list[ExactGP], budget: int, run: Run) -> list[Factors]:
+    """Share the budget by the members' numbers of rows. Each plan has the host's margin, which is needed only once."""
+    assert run.budget is not None
+    rows, margin = sum(member.train_targets.numel() for member in members), HOST_MARGIN * (run.pool is HOST)
+    planned, needed, remedy = [], 0.0, ""
+    for member in members:
+        share = member.train_targets.numel() / rows
+        try:
+            planned.append(factors_for(member, int(min(budget, margin + share * (budget - margin)))))
+        except MemoryBudgetError as error:
+            needed, remedy = max(needed, margin + (error.needed - margin) / share), error.remedy
+    if len(planned) < len(members):
+        raise MemoryBudgetError(int(_ROOM_FOR_POINTS * needed * run.budget / budget), run.budget, remedy)
+    return planned
 
 
-def _in_turns(members: list[ExactGP], budget: int) -> list[Factors] | None:
+def _in_turns(members: list[ExactGP], budget: int) -> list[Factors]:
     try:
         planners = [RefactoringPlanner(ModelView(mll_for(member)), budget, predicting=True) for member in members]
     except MemoryBudgetError:
-        return None
+        return []
     return [TiledFactors(member, planner) for member, planner in zip(members, planners, strict=True)]
 
 
@@ -181,4 +184,4 @@ def _is_as_good(kept: Factors | None, planned: Factors) -> bool:
     if kept is None or not kept.is_ready:
         return False
     old, new = kept.planner.solver, planned.planner.solver
-    return type(old) is type(new) and old.bytes == new.bytes
+    return type(old) is type(new) and old.is_exact == new.is_exact and old.bytes == new.bytes

@@ -14,6 +14,7 @@ from safefit._core.memory.sizes import Limit
 from safefit._core.reporting.results import Prediction
 from safefit._core.run import Run
 from safefit._gp.posterior.chunks import ChunkedPrediction
+from safefit._gp.posterior.deep import needs_single_samples, sample_by_sample
 from safefit._gp.posterior.factors import Moments
 from safefit._gp.posterior.inputs import Inputs
 from safefit._gp.posterior.lending import Loan, evaluating, lent_factors
@@ -50,9 +51,12 @@ def predict_gp(
         lent_factors(model, run) as loan,
     ):
         moments = _Moments(model, likelihood if noisy else None, noisy, variance, loan)
-        chunked = ChunkedPrediction(moments, inputs, loan, run, device, moments.small_chunks_are_cheap)
+        is_deep = needs_single_samples(model, likelihood if noisy else None, run.budget or 0)
+        chunked = ChunkedPrediction(
+            moments.of_single_samples if is_deep else moments, inputs, loan, run, device, moments.small_chunks_are_cheap
+        )
         results = chunked.moments(
-            (noisy, variance, id(likelihood), settings.num_likelihood_samples.value()), is_ensemble(model)
+            (noisy, variance, is_deep, id(likelihood), settings.num_likelihood_samples.value()), is_ensemble(model)
         )
     return Prediction(results[0], results[1] if variance else None)
 
@@ -89,6 +93,9 @@ class _Moments:
                 for parts in moments
             ]
         return [torch.stack(parts, -1) if self._is_plain_list() else parts[0] for parts in moments]
+
+    def of_single_samples(self, points: list[Tensor], trial: bool) -> list[Tensor]:
+        return sample_by_sample(lambda: self(points, trial))
 
     def _is_plain_list(self) -> bool:
         return isinstance(self.model, IndependentModelList | PlainList) and not hasattr(self.model, "posterior")

@@ -1,4 +1,4 @@
-"""Exact predictions where each factor fits, as it did in the fit, but not all of them together."""
+"""Predictions where each factor fits, as it did in the fit, but not all of them together."""
 
 from dataclasses import replace
 
@@ -9,17 +9,25 @@ from safefit._core.run import Run
 from safefit._gp.exact.planner import Planner
 from safefit._gp.exact.survey import survey
 from safefit._gp.solvers.base import Factorization, Solution, Solver, System
-from safefit._gp.solvers.cholesky import Cholesky, CholeskyFactor
+from safefit._gp.solvers.cg import ConjugateGradients
+from safefit._gp.solvers.cholesky import Cholesky
+
+_SHARE = 0.75  # The rest is for test points: with few of them in a chunk, the factors are made too often.
 
 
-class Refactoring(Cholesky):
-    """The lean Cholesky, with one group's factor in memory at a time.
+class Refactoring(Solver):
+    """One of the fit's solvers, with one group's factor in memory at a time.
 
-    Each is made again for every chunk of variances, which still takes less than conjugate gradients on that chunk.
+    Each is made again for every chunk of variances. For a Cholesky factor, that still takes less than conjugate
+    gradients on the chunk would.
     """
 
+    def __init__(self, solver: Solver) -> None:
+        self._solver, self.name, self.model, self.tiling = solver, solver.name, solver.model, solver.tiling
+        self.bytes, self.is_exact = solver.bytes, solver.is_exact
+
     def factorize(self, system: System) -> Factorization:
-        return _OnDemand(system)
+        return _OnDemand(self._solver, system)
 
 
 class RefactoringPlanner(Planner):
@@ -27,25 +35,27 @@ class RefactoringPlanner(Planner):
 
     def replan(self) -> Solver:
         self._survey = model = replace(survey(self._view, self._budget, predicting=True), predicting=False)
-        sizes = list(Refactoring.candidates(model, self._budget))
-        if (fitting := next((each for each in sizes if each.bytes <= self._budget), None)) is None:
-            raise MemoryBudgetError(min((each.bytes for each in sizes), default=0), self._budget, "Raise memory_limit.")
-        self._solver = fitting
-        return fitting
+        share = int(_SHARE * self._budget)
+        sizes = [*Cholesky.candidates(model, share), *ConjugateGradients.candidates(model, share)]
+        leanest = min(sizes, key=lambda each: each.bytes, default=None)
+        if leanest is None or leanest.bytes > self._budget:
+            raise MemoryBudgetError(leanest.bytes if leanest else 0, self._budget, "Raise memory_limit.")
+        self._solver = Refactoring(next((each for each in sizes if each.bytes <= share), leanest))
+        return self._solver
 
 
 class _OnDemand(Factorization):
-    def __init__(self, system: System) -> None:
-        self._system = system
+    def __init__(self, solver: Solver, system: System) -> None:
+        self._solver, self._system = solver, system
 
     def solve(self, rhs: Tensor, run: Run) -> Tensor:
-        return CholeskyFactor(self._system).solve(rhs, run)
+        return self._solver.factorize(self._system).solve(rhs, run)
 
     def inv_quad(self, rhs: Tensor, run: Run) -> Tensor:
-        return CholeskyFactor(self._system).inv_quad(rhs, run)
+        return self._solver.factorize(self._system).inv_quad(rhs, run)
 
     def logdet(self, run: Run) -> Tensor:
-        return CholeskyFactor(self._system).logdet(run)
+        return self._solver.factorize(self._system).logdet(run)
 
     def backward(self, scale: float, run: Run) -> Solution:
-        return CholeskyFactor(self._system).backward(scale, run)
+        return self._solver.factorize(self._system).backward(scale, run)

@@ -268,7 +268,14 @@ def _footprint_of(view: ModelView) -> Footprint:
             in_q += sum(parameter.numel() for parameter in q.parameters())
     others = sum(parameter.numel() for parameter in view.modules().parameters()) - in_q
     return Footprint(
-        tuple(layers), others, view.dtype.itemsize, view.device.type == "cpu", kernel_entry, tuple(sampled), samples, is_usual
+        tuple(layers),
+        others,
+        view.dtype.itemsize,
+        view.device.type == "cpu",
+        kernel_entry,
+        tuple(sampled),
+        samples,
+        is_usual,
     )
 
 

@@ -11,8 +11,8 @@ _COPIES, _SQUARE_FLOAT64_COPIES, _CROSS_FLOAT64_COPIES = 6, 6, 1
 _FEWEST_KERNEL_COPIES = 4
 # A parameter has its gradient, an optimiser's two moments, and the copies that a failed step or fit goes back to.
 _PARAMETER_COPIES = 5
-_UNUSUAL_SHARE = 0.4
-FEWEST_ROWS = 8
+_UNUSUAL_SHARE = 0.6
+FEWEST_ROWS, _USEFUL_ROWS = 8, 256
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,10 @@ class Footprint:
         """Find the most rows that fit. Raises MemoryBudgetError if the inducing matrices alone do not."""
         allowed = budget if self.is_usual else budget / _UNUSUAL_SHARE
         if self.bytes_for(FEWEST_ROWS) > allowed:
-            raise MemoryBudgetError(self.bytes_for(FEWEST_ROWS), budget, self._remedy(budget))
+            # Each part repeats the work on the inducing matrices, so room for only the fewest rows is no remedy.
+            raise MemoryBudgetError(
+                self.bytes_for(min(max(self.inducing, FEWEST_ROWS), _USEFUL_ROWS)), budget, self._remedy(budget)
+            )
         rows = FEWEST_ROWS
         while self.bytes_for(more := math.ceil(rows * 1.1)) <= allowed:
             rows = more

@@ -38,6 +38,15 @@ def test_a_deep_gp_sends_its_samples_through_in_parts(simulated, monkeypatch):
     assert gpytorch.settings.num_likelihood_samples.value() == 8
 
 
+def test_a_deep_gp_predicts_a_sample_at_a_time_where_all_do_not_fit(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda self: self.loc)
+    model, X = Deep([2, 4, 4], 128).double().eval(), zoo.data(9)[0]
+    with torch.no_grad():
+        expected = model(X)
+    result = safefit.predict(model, X, memory_limit="24MiB")
+    torch.testing.assert_close((result.mean, result.variance), (expected.mean, expected.variance))
+
+
 class Wasteful(gpytorch.likelihoods.GaussianLikelihood):
     def expected_log_prob(self, target, input, *args, **kwargs):
         return super().expected_log_prob(target, input).unsqueeze(-1).repeat(1, 2000).exp().log().mean(-1)
