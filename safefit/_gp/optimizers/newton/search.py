@@ -7,7 +7,7 @@ from collections.abc import Callable
 from safefit._gp.exact.objective import ExactObjective
 from safefit._gp.optimizers.base import Outcome, Problem
 from safefit._gp.optimizers.newton.trust_region import Array, TrustRegion
-from safefit._torch.results import OptimizationStatus, make_result
+from safefit._torch.results import OptimizationResult, OptimizationStatus, make_result
 
 NAME = "trust-region Newton"
 SETTINGS = ("parameters", "bounds", "callback", "timeout_sec")
@@ -72,7 +72,8 @@ class Search:
         stalled = "" if has_converged else "no step could lower the loss further"
         reason = self.stopped_by or stalled
         status = OptimizationStatus.STOPPED if reason else OptimizationStatus.SUCCESS
-        return Outcome(make_result(self.steps, loss, status, self._seconds(), reason or "the loss stopped falling"))
+        # No user sees it, and importing BoTorch's class for it would take longer than the first fit.
+        return Outcome(OptimizationResult(self.steps, loss, status, self._seconds(), reason or "the loss stopped falling"))
 
     def _call_back(self, loss: float) -> str:
         if self._callback is not None:
