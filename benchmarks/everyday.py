@@ -4,6 +4,8 @@ import statistics
 import time
 from typing import Any, NamedTuple
 
+import torch
+
 from benchmarks.everyday_problems import FAMILIES, SPECS, Data, Spec, data_of, mll_of, with_labels
 from benchmarks.harness import Rows, fresh, fresh_process
 from benchmarks.problems import fitter
@@ -12,7 +14,7 @@ _CLEARLY = 1e-3  # Nats a row.
 # Upstream takes up to 20 s over one of these, so they get every fourth of the smaller problems, each its own quarter.
 _OTHERS = FAMILIES[2:]
 _SMALLER = [spec for spec in SPECS if spec.rows <= 100 and spec.columns <= 20]
-_FIRST_CALLS = 3
+_FIRST_CALLS = 2
 
 
 class Result(NamedTuple):
@@ -36,9 +38,9 @@ def others() -> Rows:
 
 
 def first_call() -> Rows:
-    theirs, ours = (min(fresh(_first_call, each) for _ in range(_FIRST_CALLS)) for each in ("botorch", "safefit"))
-    job = "The first fit in a fresh process, 30 rows, with safefit's import"
-    yield job, f"{theirs * 1000:.0f} ms", f"{ours * 1000:.0f} ms: {theirs / ours:.1f} times as fast"
+    runs = ([fresh(_first_call, library) for _ in range(_FIRST_CALLS)] for library in ("botorch", "safefit"))
+    theirs, ours = ("{1:.2f} s, after {0:.2f} s to load the function".format(*min(each, key=sum)) for each in runs)
+    yield "The first fit in a fresh process, 30 rows", theirs, ours
 
 
 def _compare(problems: dict[str, list[Spec]]) -> Rows:
@@ -64,11 +66,12 @@ def _summary(family: str, theirs: tuple[Result, ...], ours: tuple[Result, ...]) 
     return f"Everyday fits, {family}: {len(ours)} problems", typical(theirs), f"{typical(ours)}: {speed}; {optima}"
 
 
-def _first_call(library: str) -> float:
+def _first_call(library: str) -> tuple[float, float]:
     mll = mll_of("default", data_of(Spec("Hartmann", 30, 3, 0.05)))
     started = time.perf_counter()
-    fitter(library)(mll)
-    return time.perf_counter() - started
+    fit, loaded = fitter(library), time.perf_counter()
+    fit(mll)
+    return loaded - started, time.perf_counter() - loaded
 
 
 def _fit(library: str, family: str, spec: Spec) -> Result:
@@ -84,8 +87,6 @@ def _fit(library: str, family: str, spec: Spec) -> Result:
 
 def _held_out_nll(model: Any, data: Data) -> float:
     """In units of the training targets' spread."""
-    import torch
-
     with torch.no_grad():
         posterior, spread = model.posterior(data.held_X, observation_noise=True), data.Y.std()
     predicted = torch.distributions.Normal(posterior.mean / spread, posterior.variance.sqrt() / spread)

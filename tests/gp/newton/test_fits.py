@@ -273,3 +273,23 @@ def test_no_graph_is_left_also_in_a_module_that_keeps_its_outputs():
     assert live_graphs() > before
     assert safefit.report(safefit.fit_gpytorch_mll(zoo.exact_mll(model))).strategy == ARRAYS
     assert all(mean.grad_fn is None for mean in model.kept)
+
+
+def test_a_start_with_too_little_noise_is_raised_but_a_fitted_one_is_kept():
+    def first_loss(mll):
+        return fit(mll, timeout_sec=0).loss
+
+    noisy = zoo.exact_mll(SingleTaskGP(*zoo.data(30, noise=1.0)))
+    assert loss_of(noisy).item() > 10
+    assert first_loss(noisy) < 2
+    best = fit(quiet := zoo.build("single task")[1]).loss
+    assert first_loss(quiet) <= best + 1e-9
+
+
+def test_a_variance_that_has_all_but_vanished_comes_back():
+    function = kernels.ScaleKernel(kernels.RBFKernel().requires_grad_(False))
+    model, mll = zoo.plain(X, Y, kernel=function)
+    function.outputscale = 1e-6
+    fit(mll)
+    assert function.outputscale.item() > 0.1
+    assert model.likelihood.noise.item() < 0.05

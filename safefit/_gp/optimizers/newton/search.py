@@ -50,23 +50,31 @@ class Search:
             to_beat: The loss of an earlier descent. Points that are no better are not shown or saved.
             shown: Turns the descent's loss into that of the whole fit.
         """
-        problem = self._problem
         for _ in descent.steps():
-            reason = ""
-            if descent.loss < to_beat:
-                self.steps += 1
-                problem.run.advance(loss := float(shown(descent.loss)))
-                if self._is_watched:
-                    descent.settle()
-                    write(descent.point)
-                    problem.checkpointer.save_if_due()
-                    reason = self._call_back(loss)
-            if self._timeout is not None and self._seconds() > self._timeout:
-                reason = f"the time limit of {self._timeout} seconds was reached"
-            if self._callback is not None or self._timeout is not None or problem.ranks.size > 1:
-                self.stopped_by = max(problem.ranks.all_gather(reason))
+            if (is_shown := descent.loss < to_beat) and self._is_watched:
+                descent.settle()
+            self._agree_on(self._show(descent.point, shown(descent.loss), write) if is_shown else "")
             if self.stopped_by:
                 return
+
+    def adopt(self, point: Array, loss: float, write: Callable[[Array], object]) -> None:
+        """Count the end of a descent that was not shown as one step."""
+        self._agree_on(self._show(point, loss, write) or self.stopped_by)
+
+    def _show(self, point: Array, loss: float, write: Callable[[Array], object]) -> str:
+        self.steps += 1
+        self._problem.run.advance(float(loss))
+        if not self._is_watched:
+            return ""
+        write(point)
+        self._problem.checkpointer.save_if_due()
+        return self._call_back(float(loss))
+
+    def _agree_on(self, reason: str) -> None:
+        """Stop all ranks if one has a reason to, or is out of time."""
+        if self._timeout is not None and self._seconds() > self._timeout:
+            reason = f"the time limit of {self._timeout} seconds was reached"
+        self.stopped_by = max(self._problem.ranks.all_gather(reason))
 
     def outcome(self, loss: float, has_converged: bool = True) -> Outcome:
         stalled = "" if has_converged else "no step could lower the loss further"

@@ -16,14 +16,14 @@ from safefit._gp.optimizers.newton.check import Check
 from safefit._gp.optimizers.newton.priors import MemberPriors
 from safefit._gp.optimizers.newton.search import NAME, SETTINGS, Search
 from safefit._gp.optimizers.newton.space import Chart, Space
-from safefit._gp.optimizers.newton.starts import CLEARLY_BETTER, Challenger, Clues, Starts
+from safefit._gp.optimizers.newton.starts import Challenger, Clues, Starts
 from safefit._gp.optimizers.newton.trust_region import Array, Breakdown, Surface, TrustRegion
 from safefit._gp.upstream.threads import evaluation_lock
 from safefit._torch.blas import scipy_threads
 
 _WORTH_WATCHING = 2 * MIB
-# Where steps are dear, further starts are for the problems that took more than a few, as they would by L-BFGS-B.
-_EASY_STEPS, _SPARE_FOR_EACH = 12, 2
+# Where steps are dear, further starts get more of them the more the first took, as L-BFGS-B would have taken more too.
+_EASY_STEPS, _SPARE_FOR_EACH = 4, 2
 # Once they have gained nothing for this many members in a row, as for similar folds, the rest of a batch goes without.
 _MOST_FRUITLESS = 6
 
@@ -118,34 +118,39 @@ class _Fit:
         return surface.loss(self._point[surface.coordinates])
 
     def _descend(self, member: int, surface: MemberSurface) -> None:
-        own, chart = surface.coordinates, surface.chart
-        firmness = surface.priors.curvature(given := self._point[own], chart)
-        starts = Starts(chart, self._names[own], self._kernels, firmness, surface.clues, given)
-        leader = TrustRegion(surface, starts.first(), chart.lower, chart.upper)
-        self._follow(member, surface, leader, math.inf)
-        first, spare_steps = leader, self._batch.spare_steps * (self._fruitless < _MOST_FRUITLESS)
-        if self._batch.has_dear_steps:
-            spare_steps = min(spare_steps, _SPARE_FOR_EACH * (leader.taken - _EASY_STEPS))
-        for point in starts.further(leader.point) if spare_steps > 0 else ():
-            if self._search.stopped_by or spare_steps <= 0:
-                break
-            challenger, to_beat = Challenger(surface, point, chart, leader), leader.loss - CLEARLY_BETTER
-            with contextlib.suppress(Breakdown):
-                self._follow(member, surface, challenger, to_beat)
-            leader, spare_steps = challenger if challenger.loss < to_beat else leader, spare_steps - challenger.taken
-        self._fruitless = self._fruitless + 1 if leader is first else 0
-        self._has_converged &= leader.has_converged
-
-    def _follow(self, member: int, surface: MemberSurface, descent: TrustRegion, to_beat: float) -> None:
+        own, chart, search = surface.coordinates, surface.chart, self._search
         others = float(np.delete(self._losses, member).sum()) if len(self._losses) > 1 else 0.0
 
         def write(point: Array) -> None:
-            self._point[surface.coordinates] = point
+            self._point[own] = point
             self._space.write(self._point)
 
-        try:
-            self._search.follow(descent, write, to_beat, shown=lambda loss: others + loss)
-        finally:
-            if descent.loss < to_beat:
-                self._point[surface.coordinates], self._losses[member] = descent.point, descent.loss
+        def keep(descent: TrustRegion) -> None:
+            if math.isfinite(descent.loss):
+                self._point[own], self._losses[member] = descent.point, descent.loss
                 self._rounding[member] = surface.rounding(self._epsilon)
+
+        firmness = surface.priors.curvature(given := self._point[own], chart)
+        starts = Starts(chart, self._names[own], self._kernels, firmness, surface.clues, given)
+        first = leader = TrustRegion(surface, starts.first(surface.loss), chart.lower, chart.upper)
+        try:
+            search.follow(first, write, shown=lambda loss: others + loss)
+        finally:
+            keep(first)
+        spare_steps = self._spare_steps(first.taken)
+        for point in starts.further(first.point) if spare_steps > 0 else ():
+            if search.stopped_by or spare_steps <= 0:
+                break
+            challenger = Challenger(surface, point, chart, leader)
+            with contextlib.suppress(Breakdown):
+                search.follow(challenger, write, to_beat=-math.inf)
+            spare_steps -= challenger.taken
+            if starts.is_preferred(challenger, leader):
+                keep(leader := challenger)
+                search.adopt(leader.point, others + leader.loss, write)
+        self._fruitless = self._fruitless + 1 if leader is first else 0
+        self._has_converged &= leader.has_converged
+
+    def _spare_steps(self, taken: int) -> float:
+        spare = self._batch.spare_steps * (self._fruitless < _MOST_FRUITLESS)
+        return min(spare, _SPARE_FOR_EACH * (taken - _EASY_STEPS)) if self._batch.has_dear_steps else spare

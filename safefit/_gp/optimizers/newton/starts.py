@@ -4,7 +4,7 @@ Most of those differ in how much of the targets is put down to noise, and in whi
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,10 @@ _FIRM = 1.0
 _AMPLE_ROWS = 30
 _PLAIN = frozenset({"raw_lengthscale", "raw_outputscale", "raw_noise", "raw_constant", "weights", "bias"})
 _RUGGED = ("period", "concentration", "mixture")
+_SEASONAL = ("raw_period_length", "raw_mixture_means")
 _RANDOM_STARTS = 3
+_LESS_NOISE, _COLLAPSE = 0.3, 3.0  # Falls of the noise's logarithm.
+_SIGNIFICANT_NATS = 2.0
 
 CLEARLY_BETTER = 1e-5
 _ROUGH_TOLERANCE, _SAME_OPTIMUM = 3e-4, 0.6
@@ -72,12 +75,31 @@ class Starts:
         self._is_noise = ((names == "raw_noise") | (names == "raw_task_noises")) & chart.is_log
         self._kinds, self._variance = set(names.tolist()), float(clues.residual.var()) or 1.0
         self._is_plain = kernels <= 1 and self._kinds <= _PLAIN
+        self._is_informed = False  # Whether the latest start came from the data.
         self._has_one_optimum = self._is_plain and min(firmness[self._is_length].tolist(), default=0) >= _FIRM
 
-    def first(self) -> Array:
-        """Return the given point. Where any leads to the same optimum, noise above the whole variance is lowered."""
-        is_excessive = self._is_noise & (self._given > self._noise(1)) & self._has_one_optimum
-        return np.where(is_excessive, self._noise(0.1), self._given)
+    def first(self, loss: Callable[[Array], float] | None = None) -> Array:
+        """Return the given point, with its noise at a good part of the variance if that lowers the loss.
+
+        From too little noise, a descent ends in an optimum that bends to fit the noise, and that predicts badly.
+        """
+        noisy = self._varied(self._given, 1, self._noise(0.3))
+        noisy = np.minimum(np.maximum(noisy, self._chart.lower), self._chart.upper)
+        if self._has_one_optimum:
+            return noisy if (self._given[self._is_noise] > self._noise(1)).any() else self._given
+        return self._given if loss is None or not self._is_noise.any() else min(self._given, noisy, key=loss)
+
+    def is_preferred(self, challenger: TrustRegion, leader: TrustRegion) -> bool:
+        """Tell a lower loss that is worth having. An optimum with less noise mostly predicts worse.
+
+        So it has to be significantly lower. If nearly all the noise has gone, as for rows that are repeated with their
+        targets, it is taken only from a start that the data suggested, or where a period may explain the noise away.
+        """
+        fall = (leader.point - challenger.point)[self._is_noise].max(initial=0)
+        if fall > _COLLAPSE and self._kinds.isdisjoint(_SEASONAL) and not self._is_informed:
+            return False
+        margin = _SIGNIFICANT_NATS / len(self._clues.residual) if fall > _LESS_NOISE else CLEARLY_BETTER
+        return challenger.loss < leader.loss - margin
 
     def further(self, optimum: Array) -> Iterator[Array]:
         """Yield the starts that are worth a descent after the first, the most promising first."""
@@ -86,7 +108,9 @@ class Starts:
         chart, given, is_plain = self._chart, self._given, self._is_plain
         typical = chart.point_at(_typical_values(chart.values_at(given), self._names, self._variance, self._clues))
         if is_off_scale := np.abs(typical - given)[~self._is_noise].max(initial=0) > (2.0 if is_plain else 0.5):
+            self._is_informed = True
             yield typical
+            self._is_informed = False
         if is_plain and len(self._clues.residual) > _AMPLE_ROWS * len(given):
             return
         halfway = (optimum + (typical if is_off_scale and is_plain else given)) / 2

@@ -18,7 +18,8 @@ _MEMORY, _OVERSHOOT = 5, 5.0
 # It also ends when this many steps have each gained about the tolerance.
 _WINDOW = 10
 _SHORT_STEP, _LAST_GAIN = 0.2, 30
-# Added to the curvature, so that no coordinate drifts far along a slope that is too slight to matter.
+# Added to the curvature of a coordinate that is moving away from the start, so that it does not drift far along a slope
+# that is too slight to matter. The way back is left free: a variance that has all but vanished may be needed again.
 _RIDGE = TOLERANCE / 2
 # The curvature is corrected to agree with this many of the last steps, as long as they were this short.
 _SECANTS, _SECANT_WITHIN = 3, 1.0
@@ -81,7 +82,7 @@ class TrustRegion:
         if not math.isfinite(self.loss):
             raise Breakdown("the loss is not finite at the starting point")
         self._here, self._losses, lowest = self.point, [self.loss], [self.loss]
-        self._ridge = _RIDGE * np.eye(len(self.point))
+        self._start = self.point
         self._model = model = _Model(*self._derivatives())
         while not self.has_converged and self.taken < self._most_steps and (step := self._advance(model)) is not None:
             if self._losses[-1] < self.loss + self.slack:
@@ -112,7 +113,10 @@ class TrustRegion:
         gradient, curvature = self._surface.derivatives()
         if not math.isfinite(gradient.sum() + (0 if curvature is None else curvature.sum())):
             raise Breakdown("a derivative is not finite")
-        return gradient, None if curvature is None else curvature + self._ridge
+        if curvature is not None:
+            curvature = curvature.copy()
+            curvature.ravel()[:: len(gradient) + 1] += _RIDGE * (gradient * (self._here - self._start) <= 0)
+        return gradient, curvature
 
     def _advance(self, model: "_Model") -> Array | None:
         """Move on and return the step, or return None if there is no more to gain."""
