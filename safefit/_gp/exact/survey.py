@@ -39,7 +39,7 @@ from safefit._torch.probing import Growth
 
 # Trials take one, two and three steps of rows. The short step is for a model of which many rows might be costly.
 _STEP, _SHORT_STEP, _COSTLY = 8, 2, 8 * MIB
-_ONE_TILE = 128
+_AMPLE, _FAST_TILE = 8, 128 * MIB
 _WIDE = 32  # From this many columns, copies of the inputs count.
 # A trial that was stopped has shown only a part of its need.
 _UNSEEN_SHARE, _UNSEEN_ARRAYS = 4, 20
@@ -109,12 +109,12 @@ class _Trial:
     """Fills in `found` for as long as the model allows. What opens a solver to it goes in last."""
 
     def __init__(self, shapes: Survey, budget: int) -> None:
-        self._shapes = shapes
+        self._shapes, self._budget = shapes, budget
         self.found: dict[str, Any] = {}
         # Some kernels make several matrices for each column.
         worst = 16 * shapes.matrices * (3 * _STEP * shapes.outputs) ** 2 * shapes.features * shapes.itemsize
         self._step = _STEP if worst < _COSTLY else _SHORT_STEP
-        self._tiling = Tiling(2 * self._step, self._step)
+        self._tiling = Tiling(self._step, 2 * self._step)
         self.tracker = GrowthTracker(self._step, budget / HOST_SLACK if shapes.on_host else budget)
 
     def run(self, mll: ExactMarginalLogLikelihood) -> None:
@@ -128,9 +128,8 @@ class _Trial:
         with torch.set_grad_enabled(not self._shapes.predicting):
             whole = forward(model, inputs)
         lazy = lazy_kernel(whole)
-        # The forward route makes its mean chunk by chunk, so only the linear part of its growth is held at once.
-        found["bytes_per_point"] = self.tracker.in_all(lambda count: forward(model, first(count))).linear
         if lazy is not None:
+            found["bytes_per_point"] = self.tracker.in_all(lambda count: forward(model, first(count))).linear
             found.update(features=lazy.x1.size(-1), learns_features=lazy.x1.requires_grad)
         may_tile = not self._shapes.obstacle and is_interleaved(whole)
         if may_tile and lazy is not None and (own := self._of_known_kernel(mll, inputs, whole, lazy)):
@@ -139,7 +138,9 @@ class _Trial:
 
         found["structure"], found["factors"] = structure, _ = structure_of(model, whole, points)
         found["grid_points"] = interpolation_points(model)
-        found["covariance"] = self.tracker.in_all(lambda count: _evaluated(forward(model, first(count)), structure))
+        found["covariance"] = growth = self.tracker.in_all(lambda n: _evaluated(forward(model, first(n)), structure))
+        # The forward route makes its mean chunk by chunk, so only the linear part of its growth is held at once.
+        found.setdefault("bytes_per_point", growth.linear)
         is_like_its_tiles = structure in (Structure.NONE, Structure.KRONECKER) or _is_root(lazy)
         if lazy is not None and (grid := grid_of(mll, self._shapes)) is not None:
             found["structure"], found["factors"], is_like_its_tiles = grid
@@ -158,7 +159,9 @@ class _Trial:
         if not (agree(prior.mean, whole.mean) and is_same_in_tiles(groups, expected)):
             raise NotImplementedError("its covariance for two rows depends on the other rows")
         shapes = self._shapes_of(mll, prior) | (self._of_root(lazy) if _is_root(lazy) else {})
-        if prior.covariance is None:
+        if structure is Structure.NONE and self._has_room(growth):
+            tile = None
+        elif prior.covariance is None:
             tile = self._tile(lambda count: forward(model, first(count)).lazy_covariance_matrix, model.parameters())
         else:
             tile = self._tile_of(prior.covariance)
@@ -214,8 +217,8 @@ class _Trial:
         if stationary is not None:
             described.update(route=Route.STATIONARY, smoothness=stationary.smoothness)
         if stationary is None or x.size(-1) >= _WIDE:
-            described["covariance"] = self.tracker.in_all(lambda n: covariance.between(*[x[..., :n, :]] * 2).to_dense())
-            described["tile"] = self._tile_of(covariance)
+            growth = self.tracker.in_all(lambda count: covariance.between(*[x[..., :count, :]] * 2).to_dense())
+            described.update(covariance=growth, tile=None if self._has_room(growth) else self._tile_of(covariance))
         return described
 
     def _has_tiles(self, covariance: Covariance) -> bool:
@@ -250,15 +253,20 @@ class _Trial:
         shapes = {"outputs": prior.outputs, "matrices": noise.shape[:-1].numel()}
         return shapes | {"event_dimensions": len(prior.event_shape)}
 
-    def _tile_of(self, covariance: Covariance) -> Growth | None:
+    def _has_room(self, covariance: Growth) -> bool:
+        """Tell whether all that the whole matrix makes fits so easily that its tiles need no closer look."""
+        in_all = covariance.at(self._shapes.points)
+        return in_all < _FAST_TILE and _AMPLE * in_all < self._budget
+
+    def _tile_of(self, covariance: Covariance) -> Growth:
         """Measure a tile off the diagonal."""
         x = covariance.x.detach().requires_grad_(covariance.x.requires_grad)
         others = x.detach().flip(-2).requires_grad_(x.requires_grad)
         leaves = [x, others, *covariance.kernel.parameters()]
         return self._tile(lambda count: covariance.between(x[..., :count, :], others[..., :count, :]), leaves)
 
-    def _tile(self, covariance: Callable[[int], LinearOperator], leaves: Iterable[Tensor]) -> Growth | None:
-        """Measure what a tile holds at once, with its backward pass in a fit. A small model is one tile anyway."""
+    def _tile(self, covariance: Callable[[int], LinearOperator], leaves: Iterable[Tensor]) -> Growth:
+        """Measure what a tile holds at once, with its backward pass in a fit."""
         wanted = [] if self._shapes.predicting else [leaf for leaf in leaves if leaf.requires_grad]
 
         def work(count: int) -> None:
@@ -267,7 +275,7 @@ class _Trial:
             if tile.requires_grad:
                 torch.autograd.grad(tile, wanted, torch.ones_like(tile), retain_graph=True, allow_unused=True)
 
-        return self.tracker.at_once(work) if self._shapes.size > _ONE_TILE else None
+        return self.tracker.at_once(work)
 
 
 def _is_root(lazy: LazyEvaluatedKernelTensor | None) -> bool:

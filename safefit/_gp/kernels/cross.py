@@ -17,6 +17,7 @@ from safefit._gp.kernels.tiles import spans
 # A kernel copies its inputs several times, so a tile takes no more training points than have this many numbers.
 # It may always take as many as there are new points, whose copies are made again for each tile.
 _TILE_INPUTS, _FEWEST_COLUMNS, _MOST_COLUMNS = 2**16, 16, 4096
+_SHORTEST_SIDE = 96
 _DIAGONAL_ROWS = 128  # Not every kernel can give its diagonal alone.
 
 
@@ -86,7 +87,9 @@ class Extender:
 
     def _of_forward(self, run: "functools.partial[MultivariateNormal]", inputs: Sequence[Tensor]) -> Extension:
         """Put a tile of training points before a tile of new ones, as the fit does with two of its own."""
-        prior, width = self._prior, self._prior.tiling.width
+        # Each tile also computes the covariance within its two sides, which is least where they are alike.
+        prior = self._prior
+        width = min(prior.tiling.width, max(_SHORTEST_SIDE, inputs[0].size(-2)))
         strips, means, diagonals = [], [], []
         for rows in list(spans(0, inputs[0].size(-2), width)) or [slice(0, 0)]:
             tiles, points = [], [x[..., rows, :] for x in inputs]

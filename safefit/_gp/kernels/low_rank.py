@@ -33,12 +33,19 @@ class Rows(NamedTuple):
 
 
 class Root:
-    """The root that a kernel gives of its own accord."""
+    """The root that a kernel gives of its own accord, under any number of ScaleKernels."""
 
     def __init__(self, kernel: kernels.Kernel, params: Mapping[str, object]) -> None:
-        self._kernel, self._params = kernel, params
+        (self._kernel, self._scales), self._params = unscaled(kernel), params
 
     def at(self, x: Tensor) -> Rows:
+        root, diagonal, deficit = self._unscaled_at(x)
+        for scale in self._scales:
+            variance = scale.outputscale.unsqueeze(-1)
+            root, diagonal = root * variance.sqrt().unsqueeze(-1), diagonal * variance
+        return Rows(root, diagonal, deficit)
+
+    def _unscaled_at(self, x: Tensor) -> Rows:
         covariance = LazyEvaluatedKernelTensor(x, x, self._kernel, **self._params).evaluate_kernel()
         if not isinstance(covariance, RootLinearOperator):
             raise NotImplementedError("its covariance is not always of low rank")
@@ -54,25 +61,22 @@ class NystromRoot(Root):
     """K(x, Z) U⁻¹ for inducing points Z, where UᵀU = K(Z, Z) with GPyTorch's jitter."""
 
     def __init__(self, kernel: kernels.Kernel) -> None:
-        self._inducing, self._scales = unscaled(kernel)
-        self._is_training, self._corrects = self._inducing.training, settings.sgpr_diagonal_correction.on()
-        points = self._inducing.inducing_points
-        self._in_graph = to_dense(self._inducing.base_kernel(points, points))
+        super().__init__(kernel, {})
+        self._is_training, self._corrects = self._kernel.training, settings.sgpr_diagonal_correction.on()
+        points = self._kernel.inducing_points
+        self._in_graph = to_dense(self._kernel.base_kernel(points, points))
         self._factor = psd_safe_cholesky(self._in_graph.detach(), upper=True)
         self._moments: Tensor | None = None
 
-    def at(self, x: Tensor) -> Rows:
-        base = self._inducing.base_kernel
-        root = _whitened(_between(base, x, self._inducing.inducing_points), self._factor)
+    def _unscaled_at(self, x: Tensor) -> Rows:
+        base = self._kernel.base_kernel
+        root = _whitened(_between(base, x, self._kernel.inducing_points), self._factor)
         if root.requires_grad and self._in_graph.requires_grad:
             root.register_hook(functools.partial(self._add_moments, root.detach()))
         deficit = to_dense(base(x, diag=True)) - torch.linalg.vecdot(root, root)
         diagonal = zeros = deficit.new_zeros(()).expand(deficit.shape)
         if not self._is_training:
             diagonal, deficit = deficit.clamp_min(0) if self._corrects else zeros, zeros
-        for scale in self._scales:
-            variance = scale.outputscale.unsqueeze(-1)
-            root, diagonal = root * variance.sqrt().unsqueeze(-1), diagonal * variance
         return Rows(root, diagonal, deficit)
 
     def pending_gradients(self) -> list[tuple[Tensor, Tensor]]:

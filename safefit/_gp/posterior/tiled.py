@@ -20,6 +20,7 @@ from safefit._gp.kernels.prior import Prior, Route
 from safefit._gp.posterior.conditioning import Conditioner, conditioner_of
 from safefit._gp.posterior.factors import Factors, Moments
 from safefit._gp.solvers.base import Factorization, Solver
+from safefit._gp.solvers.kronecker import Kronecker
 from safefit._gp.upstream.models import mll_for
 from safefit._gp.upstream.strategy import predicting_by
 from safefit._torch.precision import full_precision
@@ -52,6 +53,12 @@ class TiledFactors(Factors):
     def held_bytes(self) -> int:
         whole, factors = self.planner.solver.model, super().held_bytes
         return factors and factors + sizing.kept_feature_bytes(whole.data or whole)
+
+    @property
+    def repeated_bytes(self) -> int:
+        solver = self.planner.solver
+        is_remade = isinstance(solver, Kronecker) and not solver.keeps
+        return solver.bytes - solver.transient_bytes if is_remade else super().repeated_bytes
 
     @full_precision()
     def prepare(self, run: Run) -> None:

@@ -13,6 +13,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
+from safefit._core.memory.host import HOST_MARGIN
 from safefit._core.run import Run
 from safefit._gp.kernels import sizing
 from safefit._gp.kernels.kronecker import KroneckerTiles
@@ -28,6 +29,7 @@ from safefit._torch.precision import full_precision
 
 # Counts of live arrays: the matrix, its eigenvectors and LAPACK's workspace of two; and those of the targets' size.
 _EIGENPROBLEM_COPIES, _VECTOR_COPIES, _TASK_COPIES = 4, 12, 12
+_TEST_NUMBERS = 600  # For each training point: room for about 64 test points.
 # From this many tasks, one eigendecomposition is faster than a Cholesky factorisation for each.
 _EIGEN_FROM, _ALWAYS_EIGEN_BELOW = 5, 400
 
@@ -51,7 +53,8 @@ class Kronecker(Solver):
         else:
             held = (each.bytes - each.transient_bytes) * (model.outputs if keeps else 1)
             peak = held + each.transient_bytes
-            held = held if keeps else peak
+            if model.predicting and not keeps:  # With few test points in a chunk, the factors would be made too often.
+                held, peak = peak - HOST_MARGIN * model.on_host, peak + _TEST_NUMBERS * data.matrices * data.size * model.itemsize
             self.is_exact, self.is_distributed = each.is_exact, each.is_distributed
         self.bytes = peak + small
         self.transient_bytes = self.bytes - held - 3 * vectors

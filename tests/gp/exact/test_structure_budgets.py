@@ -67,6 +67,13 @@ def test_a_kronecker_model_goes_task_by_task_before_it_iterates():
     assert not by_task.fallbacks
 
 
+def test_tasks_whose_factors_do_not_fit_together_predict_in_turns():
+    model, X = tasks(700, 5, kernels.MultitaskKernel(kernels.RBFKernel(), 5))[0], zoo.data(30, seed=1)[0]
+    results = [within(limit * MIB, safefit.predict, model, X) for limit in (12, 12, 100)]
+    for result in results[:2]:
+        torch.testing.assert_close(result.variance, results[2].variance)
+
+
 def test_several_inputs_predict_in_the_budget_of_their_fit():
     mll, X = exact.build("hadamard", 800), zoo.data(30, seed=1)[0]
     limit, inputs = 12 * MIB, (X, X[:, 1:].round().long())
