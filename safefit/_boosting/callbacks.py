@@ -4,12 +4,40 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
+from xgboost import Booster
 from xgboost.callback import EarlyStopping, EvaluationMonitor, TrainingCallback, TrainingCheckPoint
 
 from safefit._boosting.upstream import XGBModel
 
 # For each evaluation set and each metric, the score of every round.
 EvalsLog: TypeAlias = dict[str, dict[str, Any]]
+
+
+class InOrder(TrainingCallback):
+    """Runs callbacks in their order, until one ends the fit. XGBoost 2 keeps them in a set."""
+
+    def __init__(self, callbacks: Iterable[TrainingCallback]) -> None:
+        self._callbacks = list(dict.fromkeys(callbacks))
+        if not all(isinstance(callback, TrainingCallback) for callback in self._callbacks):
+            raise TypeError("callback must be an instance of `TrainingCallback`.")
+
+    def before_training(self, model: Booster) -> Booster:
+        for callback in self._callbacks:
+            if (model := callback.before_training(model)) is None:
+                break  # XGBoost says that it should have returned the model.
+        return model
+
+    def before_iteration(self, model: Booster, epoch: int, evals_log: EvalsLog) -> bool:
+        return any(callback.before_iteration(model, epoch, evals_log) for callback in self._callbacks)
+
+    def after_iteration(self, model: Booster, epoch: int, evals_log: EvalsLog) -> bool:
+        return any(callback.after_iteration(model, epoch, evals_log) for callback in self._callbacks)
+
+    def after_training(self, model: Booster) -> Booster:
+        for callback in self._callbacks:
+            if (model := callback.after_training(model)) is None:
+                break
+        return model
 
 
 def callbacks_of(estimator: XGBModel, verbose: int | None) -> list[TrainingCallback]:

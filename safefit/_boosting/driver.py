@@ -8,7 +8,7 @@ from typing import Protocol
 from xgboost.callback import TrainingCallback
 
 from safefit._boosting.boosters import move_to_cpu
-from safefit._boosting.callbacks import callbacks_of, fresh_callbacks
+from safefit._boosting.callbacks import InOrder, callbacks_of, fresh_callbacks
 from safefit._boosting.checkpoint.callback import STEPS, Checkpointer, booster_in
 from safefit._boosting.checkpoint.store import BoosterCheckpoint
 from safefit._boosting.data.datasets import names_files
@@ -126,7 +126,7 @@ class Driver:
             base, progress = booster_in(saved), saved.progress
         del saved  # Its payload is as large as the trees.
         if checkpoint is None:
-            return trainer.train(callbacks, base, None)
+            return trainer.train([InOrder(callbacks)], base, None)
         rounds = self._estimator.get_num_boosting_rounds()
         checkpointer = Checkpointer(callbacks, rounds, progress, self._interval, trainer.saver(checkpoint))
         try:

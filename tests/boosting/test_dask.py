@@ -205,6 +205,7 @@ def test_a_resumed_fit_counts_its_saved_trees(client, data, tmp_path):
     assert (report.status, report.resumed_at, report.steps) == ("finished", 100, 105)
 
 
+@pytest.mark.slow
 def test_every_worker_holds_the_trees_to_the_same_guard(client):
     values = np.random.default_rng(0).normal(size=(2000, 30))
     inputs, parameters = da.from_array(values, (500, 30)), {"n_estimators": 3, "max_depth": 10}
@@ -214,7 +215,7 @@ def test_every_worker_holds_the_trees_to_the_same_guard(client):
     expected = safefit.XGBRegressor(**parameters).fit(inputs, easy)
     np.testing.assert_allclose(model.fit(inputs, easy).predict(values), expected.predict(values), atol=1e-5)
     with pytest.raises(safefit.MemoryBudgetError, match="Lower max_depth"):
-        model.fit(inputs, inputs[:, 0])
+        model.fit(inputs, inputs.sum(1))
     assert monitors_left(client) == 0
 
 

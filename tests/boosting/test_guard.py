@@ -18,6 +18,7 @@ from safefit._boosting.planning import survey
 from safefit._core.memory.sizes import MIB, parse_limit
 from safefit._core.run import Run
 from tests.boosting.problems import SMALL, assert_same_trees, table
+from tests.support.versions import has
 
 X, noisy = table(1500, 40)
 STEP = (X[:, 0] > 0) + 2.0 * (X[:, 1] > 0)
@@ -102,15 +103,17 @@ def test_every_remedy_of_a_refusal_works(kind, inputs, parameters):
 def test_a_later_tree_that_reaches_the_guard_is_not_kept(parameters, saves, tmp_path):
     parameters = SMALL | parameters | {"max_depth": 10, "learning_rate": 1, "reg_lambda": 0}
 
+    smooth = X.sum(1)
+
     class Deepen(xgboost.callback.TrainingCallback):
         def after_iteration(self, model, epoch, evals_log):
-            model.set_param({"gamma": 0 if epoch else 20})
+            model.set_param({"gamma": 0 if epoch else 1e4})
 
     options = {"checkpoint": tmp_path / "fit.ckpt", "checkpoint_every": 1} if saves else {}
-    ours = safefit.XGBRegressor(memory_limit="24MiB", gamma=20, callbacks=[Deepen()], **parameters)
+    ours = safefit.XGBRegressor(memory_limit="24MiB", gamma=1e4, callbacks=[Deepen()], **parameters)
     with pytest.warns(safefit.FallbackWarning, match="stopped after 2 of 4"):
-        ours.fit(X, noisy, eval_set=[(X, noisy)], verbose=False, **options)
-    theirs = xgboost.XGBRegressor(gamma=20, **parameters | {"n_estimators": 2}).fit(X, noisy)
+        ours.fit(X, smooth, eval_set=[(X, smooth)], verbose=False, **options)
+    theirs = xgboost.XGBRegressor(gamma=1e4, **parameters | {"n_estimators": 2}).fit(X, smooth)
     assert_same_trees(ours, theirs)
     assert len(ours.evals_result()["validation_0"]["rmse"]) == safefit.report(ours).steps == 2
 
@@ -128,7 +131,7 @@ def test_trees_that_need_the_room_of_the_cache_get_it():
 def test_a_continued_model_brings_its_trees_and_its_depth(tmp_path):
     inputs = X[:, :3]
     base = xgboost.XGBRegressor(**SMALL | {"max_depth": 12, "n_estimators": 60, "learning_rate": 0.01, "max_bin": 32})
-    base.fit(inputs, noisy).save_model(path := tmp_path / "base.ubj")
+    base.fit(inputs, noisy).get_booster().save_model(path := tmp_path / "base.ubj")
     model = safefit.XGBRegressor(memory_limit="12MiB", max_bin=32, **SMALL)
     assert 600 * sum(leaves(base)) > 12 * MIB
     assert survey.tree_params(model, noisy, 1, False, base).max_depth == 12
@@ -160,8 +163,9 @@ def test_plans_count_parallel_trees_and_columns_of_few_values():
         - safefit.plan(one, inputs, inputs[:, 0]).estimated_bytes
     )
     assert 1 < extra / (99 * 4 * 300_000) < 1.2
+    limit = "32MiB" if has(xgboost="3.0") else "36MiB"  # Before, it copies the rows so far for each chunk.
     one_hot = np.eye(21, dtype=np.float32)[np.random.default_rng(0).integers(21, size=(40_000, 6))].reshape(40_000, -1)
-    assert "in memory" in safefit.plan(safefit.XGBRegressor(**SMALL), one_hot, one_hot[:, 0], "32MiB").strategy
+    assert "in memory" in safefit.plan(safefit.XGBRegressor(**SMALL), one_hot, one_hot[:, 0], limit).strategy
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -18,6 +18,7 @@ from safefit._boosting.native import train as train_module
 from safefit._core.memory.sizes import MIB
 from tests.boosting import nvml
 from tests.boosting.problems import table
+from tests.support.versions import has
 
 X, y = table(600, 5)
 BASE = {"nthread": 1, "max_depth": 3}
@@ -41,6 +42,12 @@ def huber(margins, data):
 
 def worst(margins, data):
     return "worst", float(np.abs(margins - data.get_label()).max())
+
+
+def printed(capsys, options):
+    """XGBoost 2 runs its callbacks in any order, so the round that stops early may not be printed."""
+    output = capsys.readouterr().out
+    return output.splitlines()[:2] if "early_stopping_rounds" in options and not has(xgboost="3.2") else output
 
 
 def dump(booster):
@@ -81,7 +88,7 @@ def test_train_gives_upstreams_trees_scores_and_output(kind, params, options, ca
         evals = [(data, "train"), (matrix(kind).slice(range(99)), "test")] if kind == "real" else [(data, "train")]
         booster = library.train(BASE | params, data, 7, evals=evals, evals_result=history, **options)
         assert type(booster) is xgboost.Booster
-        return booster.save_raw(), history, capsys.readouterr().out
+        return booster.save_raw(), history, printed(capsys, options)
 
     assert run(xgb) == run(xgboost)
 
@@ -205,9 +212,10 @@ def test_cv_gives_upstreams_table_and_holds_few_folds(kind, params, options, hel
         return pair
 
     monkeypatch.setattr(folds_module.Folds, "matrices", counting)
-    ours, printed, draw = xgb.cv(BASE | params, matrix(kind), 5, **options), capsys.readouterr().out, np.random.random()
+    ours = xgb.cv(BASE | params, matrix(kind), 5, **options)
+    output, draw = printed(capsys, options), np.random.random()
     pd.testing.assert_frame_equal(ours, xgboost.cv(BASE | params, matrix(kind), 5, **options), check_exact=True)
-    assert (printed, draw, max(counts)) == (capsys.readouterr().out, np.random.random(), held)
+    assert (output, draw, max(counts)) == (printed(capsys, options), np.random.random(), held)
     assert safefit.report(ours).status == "finished"
 
 

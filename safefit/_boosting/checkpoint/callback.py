@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from xgboost import Booster
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
-from safefit._boosting.callbacks import EvalsLog
+from safefit._boosting.callbacks import EvalsLog, InOrder
 from safefit._boosting.upstream import Keywords
 from safefit._core.checkpoint.file import Saved
 from safefit._core.checkpoint.interval import SaveInterval
@@ -25,7 +25,7 @@ def booster_in(saved: Saved) -> Booster:
     return Booster(model_file=bytearray(saved.payload))
 
 
-class Checkpointer(TrainingCallback):
+class Checkpointer(InOrder):
     """Saves rounds, and runs all of a fit's callbacks, which see the round numbers and scores of an unbroken fit.
 
     Args:
@@ -41,15 +41,16 @@ class Checkpointer(TrainingCallback):
         interval: SaveInterval,
         store: Callable[[Saved], None],
     ) -> None:
-        self._callbacks, self._rounds, self._interval, self._store = callbacks, rounds, interval, store
+        super().__init__(callbacks)
+        self._rounds, self._interval, self._store = rounds, interval, store
         self._before: Keywords = progress or {STEPS: 0, SCORES: {}}
         self._steps = self._saved_steps = self._before[STEPS]
         self._scores: EvalsLog = {}
         self._booster: Booster | None = None
 
     def before_training(self, model: Booster) -> Booster:
+        model = super().before_training(model)
         for callback in self._callbacks:
-            model = callback.before_training(model)
             if isinstance(callback, EarlyStopping):
                 callback.starting_round -= self._steps
         self._booster, self._first_round = model, model.num_boosted_rounds() - self._steps
@@ -62,10 +63,10 @@ class Checkpointer(TrainingCallback):
         replayed = [each for each in self._callbacks if isinstance(each, EarlyStopping | LearningRateScheduler)]
         if (epoch == 0 and replay(replayed, model, self._before, evals_log)) or self._steps >= self._rounds:
             return True
-        return any(callback.before_iteration(model, self._steps, evals_log) for callback in self._callbacks)
+        return super().before_iteration(model, self._steps, evals_log)
 
     def after_iteration(self, model: Booster, epoch: int, evals_log: EvalsLog) -> bool:
-        stops = any(callback.after_iteration(model, self._steps, evals_log) for callback in self._callbacks)
+        stops = super().after_iteration(model, self._steps, evals_log)
         self._steps += 1
         model.num_boosted_rounds()  # On a cluster this may be a collective call, so every worker has to make it.
         if self._interval.is_due(self._steps):
@@ -75,9 +76,7 @@ class Checkpointer(TrainingCallback):
     def after_training(self, model: Booster) -> Booster:
         self.save()
         self._booster = None
-        for callback in self._callbacks:
-            model = callback.after_training(model)
-        return model
+        return super().after_training(model)
 
     def save(self) -> None:
         """Store the rounds that the callbacks have seen. After Ctrl-C, the booster may be a round ahead of them."""

@@ -1,14 +1,15 @@
 """The drop-in for `xgboost.cv`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from xgboost import Booster, DMatrix
-from xgboost.callback import EvaluationMonitor, TrainingCallback
+from xgboost.callback import EarlyStopping, EvaluationMonitor, TrainingCallback
 
-from safefit._boosting.callbacks import EvalsLog
+from safefit._boosting.callbacks import EvalsLog, InOrder
 from safefit._boosting.native.call import NativeCall, Parameters, positional_as_in
 from safefit._boosting.native.driver import NativeDriver
 from safefit._boosting.native.folds import Folds
@@ -80,16 +81,9 @@ def cv(
             f"`{type(dtrain).__name__}` is not yet supported: cv slices the values of its data. Pass a DMatrix."
         )
     call = NativeCall(params, num_boost_round, obj, custom_metric, callbacks)
-    options = kwargs | {
-        "metrics": metrics,
-        "obj": obj,
-        "maximize": maximize,
-        "early_stopping_rounds": early_stopping_rounds,
-        "custom_metric": custom_metric,
-        "show_stdv": show_stdv,
-    }
+    options = kwargs | {"metrics": metrics, "obj": obj, "custom_metric": custom_metric}
     chosen = Folds(dtrain, nfold, stratified, folds, seed, shuffle)
-    validation = _Validation(call, chosen, fpreproc, verbose_eval, options)
+    validation = _Validation(call, chosen, fpreproc, options, verbose_eval, show_stdv, early_stopping_rounds, maximize)
     try:
         scores, made = validation.run(dtrain, limit, bool(early_stopping_rounds or call.callbacks) or _samples(params))
     except _FoldSamples:
@@ -107,36 +101,42 @@ class _FoldSamples(Exception):
     """`fpreproc` has turned sampling on."""
 
 
+@dataclasses.dataclass
 class _Validation:
     """Has XGBoost's own `cv` train the folds, all at once or one by one. They reach it through `fpreproc`."""
 
-    def __init__(
-        self, call: NativeCall, folds: Folds, preprocess: Preprocessor | None, verbose: int | None, options: Keywords
-    ) -> None:
-        self._call, self._folds, self._preprocess = call, folds, preprocess
-        self._verbose, self._options, self._random_state = verbose, options, np.random.get_state()
+    call: NativeCall
+    folds: Folds
+    preprocess: Preprocessor | None
+    options: Keywords
+    verbose: int | None
+    show_stdv: bool
+    patience: int | None
+    maximize: bool | None
+    random_state: Any = dataclasses.field(default_factory=np.random.get_state)
 
     def run(self, matrix: DMatrix, limit: Limit, together: bool) -> tuple[Scores, Report]:
-        self._together, count = together, len(self._folds) if together else 1
+        self._together, count = together, len(self.folds) if together else 1
         arguments: Keywords = {"X": matrix, "y": None, "evals": (), "verbose": False}
-        arguments |= {"folds_at_once": count, "shares": self._folds.shares}
-        NativeDriver(self._call, self._fit, arguments, None, None).fit(limit, to_cpu=False)
-        return self._scores, report(self._call)
+        arguments |= {"folds_at_once": count, "shares": self.folds.shares}
+        NativeDriver(self.call, self._fit, arguments, None, None).fit(limit, to_cpu=False)
+        return self._scores, report(self.call)
 
     def _fit(self, twin: NativeCall, **_: object) -> NativeCall:
-        np.random.set_state(self._random_state)  # For `fpreproc`, in a second attempt.
-        callbacks, count = list(twin.callbacks or ()), len(self._folds)
+        np.random.set_state(self.random_state)  # For `fpreproc`, in a second attempt.
+        callbacks, count = list(twin.callbacks or ()), len(self.folds)
         twin._Booster = Booster()  # The driver expects one.
-        if self._together:
-            self._scores = self._train(twin, range(count), callbacks, self._verbose)
-            if (rounds := min(map(len, self._scores.values()), default=0)) and self._options["early_stopping_rounds"]:
-                twin._Booster.set_attr(best_iteration=rounds - 1)
-            return twin
         tables: list[Scores] = []
+        monitors: list[EvaluationMonitor] = [_Monitor(tables, int(self.verbose), self.show_stdv)] if self.verbose else []
+        if self._together:
+            monitors = [EvaluationMonitor(period=each.period, show_stdv=self.show_stdv) for each in monitors]
+            stoppers = [EarlyStopping(rounds=self.patience, maximize=self.maximize)] if self.patience else []
+            self._scores = self._train(twin, range(count), [*callbacks, *monitors, *stoppers])
+            if stoppers and self._scores:
+                twin._Booster.set_attr(best_iteration=min(map(len, self._scores.values())) - 1)
+            return twin
         for fold in range(count):
-            if self._verbose and fold == count - 1:
-                callbacks.append(_Monitor(tables, int(self._verbose), self._options["show_stdv"]))
-            tables.append(self._train(twin, [fold], callbacks, None))
+            tables.append(self._train(twin, [fold], [*callbacks, *monitors * (fold == count - 1)]))
             HOST.trim()
         self._scores = {}
         for name in (name.removesuffix("-mean") for name in tables[0] if name.endswith("-mean")):
@@ -145,17 +145,15 @@ class _Validation:
             self._scores[f"{name}-std"] = [np.std(each) for each in rounds_by_fold]
         return twin
 
-    def _train(
-        self, twin: NativeCall, folds: Iterable[int], callbacks: list[TrainingCallback], verbose: int | None
-    ) -> Scores:
+    def _train(self, twin: NativeCall, folds: Iterable[int], callbacks: list[TrainingCallback]) -> Scores:
         remaining, states = list(folds), [np.random.get_state()]
 
         def next_fold(_: DMatrix, __: DMatrix, params: Keywords) -> tuple[DMatrix, DMatrix, Keywords]:
             if states:  # XGBoost has just seeded NumPy's generator again, to choose folds that are not used.
                 np.random.set_state(states.pop())
-            train, test = self._folds.matrices(remaining.pop(0))
-            if self._preprocess is not None:
-                train, test, params = self._preprocess(train, test, params)
+            train, test = self.folds.matrices(remaining.pop(0))
+            if self.preprocess is not None:
+                train, test, params = self.preprocess(train, test, params)
                 if not self._together and _samples(params):
                     raise _FoldSamples
             return train, test, params
@@ -167,9 +165,8 @@ class _Validation:
             folds=[([0], [0])] * len(remaining),
             fpreproc=next_fold,
             as_pandas=False,
-            verbose_eval=verbose,
-            callbacks=callbacks,
-            **self._options,
+            callbacks=[InOrder(callbacks)],
+            **self.options,
         )
 
 
