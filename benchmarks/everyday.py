@@ -30,7 +30,7 @@ def rows() -> Rows:
 
 
 def single_task() -> Rows:
-    yield from _compare({family: SPECS for family in FAMILIES[:2]})
+    yield from _compare(dict.fromkeys(FAMILIES[:2], SPECS))
 
 
 def others() -> Rows:

@@ -154,7 +154,10 @@ def _parts(product: str, solver: "ConjugateGradients", iterations: int) -> list[
     from safefit._gp.solvers.preconditioner import chunk_points, trial_points
 
     model, (height, width), (_, step) = solver.model, solver.tiling, SHAPES[torch.float32]
-    chunk, compared = chunk_points(solver.tiling, solver.rank), trial_points(model.points, solver.rank, solver.tiling)[1]
+    chunk, compared = (
+        chunk_points(solver.tiling, solver.rank),
+        trial_points(model.points, solver.rank, solver.tiling)[1],
+    )
     common = [1, iterations, math.ceil(model.points / chunk), math.ceil(compared / chunk)]
     if product == "Triton":
         lengths = (columns_per_launch(model.points, model.features, k * model.vectors, model.itemsize) for k in (1, 2))

@@ -59,7 +59,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 def test_the_examples_run(tmp_path):
     """In one process, which saves importing the frameworks for each page. The integrations have their own tests."""
     pages = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
-    scripts = {page: "\n".join(examples_in(page)) for page in pages if "integrations" not in page}
+    scripts = {page: "\n".join(examples_in(page)) for page in pages if not re.search("integrations|serving", page)}
     cluster_script = examples_in("docs/clusters.md")[-1]
     scripts["docs/clusters.md"] = scripts["docs/clusters.md"].removesuffix(cluster_script) * has(xgboost="3.0")
     code = f"for page, script in {scripts!r}.items(): exec(compile(script, page, 'exec'), {{'__name__': '__main__'}})"

@@ -176,7 +176,9 @@ def test_a_query_that_passes_the_limit_is_reported():
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=4), st.integers(1, 50), st.integers(1, 50), st.booleans())
 def test_chunks_hold_the_rows_wherever_files_and_batches_end(lengths, batch_rows, rows, is_spilled):
     values = np.arange(sum(lengths))
-    parts = [pa.table({"x": part, "parity": (part % 2).astype(str)}) for part in np.split(values, np.cumsum(lengths)[:-1])]
+    parts = [
+        pa.table({"x": part, "parity": (part % 2).astype(str)}) for part in np.split(values, np.cumsum(lengths)[:-1])
+    ]
     scan = open_scan(ds.dataset(parts))
     scan = spill.Spill(scan, [["x"], ["parity"]], 2**20) if is_spilled else scan
     scan.batch_rows = lambda *_: batch_rows

@@ -127,7 +127,9 @@ class _Validation:
         callbacks, count = list(twin.callbacks or ()), len(self.folds)
         twin._Booster = Booster()  # The driver expects one.
         tables: list[Scores] = []
-        monitors: list[EvaluationMonitor] = [_Monitor(tables, int(self.verbose), self.show_stdv)] if self.verbose else []
+        monitors: list[EvaluationMonitor] = (
+            [_Monitor(tables, int(self.verbose), self.show_stdv)] if self.verbose else []
+        )
         if self._together:
             monitors = [EvaluationMonitor(period=each.period, show_stdv=self.show_stdv) for each in monitors]
             stoppers = [EarlyStopping(rounds=self.patience, maximize=self.maximize)] if self.patience else []

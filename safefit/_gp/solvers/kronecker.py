@@ -54,7 +54,10 @@ class Kronecker(Solver):
             held = (each.bytes - each.transient_bytes) * (model.outputs if keeps else 1)
             peak = held + each.transient_bytes
             if model.predicting and not keeps:  # With few test points in a chunk, the factors would be made too often.
-                held, peak = peak - HOST_MARGIN * model.on_host, peak + _TEST_NUMBERS * data.matrices * data.size * model.itemsize
+                held, peak = (
+                    peak - HOST_MARGIN * model.on_host,
+                    peak + _TEST_NUMBERS * data.matrices * data.size * model.itemsize,
+                )
             self.is_exact, self.is_distributed = each.is_exact, each.is_distributed
         self.bytes = peak + small
         self.transient_bytes = self.bytes - held - 3 * vectors

@@ -6,7 +6,6 @@ import torch
 from botorch import acquisition
 from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
 from botorch.utils.sampling import draw_sobol_normal_samples, draw_sobol_samples
-
 from gpytorch import kernels
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -94,7 +93,9 @@ def test_a_model_that_was_stopped_inside_a_kernel_or_a_fantasy_is_whole(place, m
 
     monkeypatch.setattr(*place, greedy)
     with pytest.raises(safefit.MemoryBudgetError):
-        safefit.optimize_acqf_discrete(acquisition.qNegIntegratedPosteriorVariance(model, X), 1, X, memory_limit="16MiB")
+        safefit.optimize_acqf_discrete(
+            acquisition.qNegIntegratedPosteriorVariance(model, X), 1, X, memory_limit="16MiB"
+        )
     torch.testing.assert_close(model.posterior(X).mean, expected)
 
 

@@ -35,7 +35,11 @@ def test_the_steps_of_a_hypervolume_improvement():
 
 
 def test_single_task_models_are_told_from_others():
-    assert [single_task.is_single_task(build(name)) for name in ("mixed", "batched", "logarithm")] == [True, True, False]
+    assert [single_task.is_single_task(build(name)) for name in ("mixed", "batched", "logarithm")] == [
+        True,
+        True,
+        False,
+    ]
     X, model = data()[0], build("normalized")
     offset, divisor = single_task.affine_inputs(model)
     torch.testing.assert_close((X - offset) / divisor, model.transform_inputs(X), rtol=0, atol=0)

@@ -81,7 +81,9 @@ class Search:
         reason = self.stopped_by or stalled
         status = OptimizationStatus.STOPPED if reason else OptimizationStatus.SUCCESS
         # No user sees it, and importing BoTorch's class for it would take longer than the first fit.
-        return Outcome(OptimizationResult(self.steps, loss, status, self._seconds(), reason or "the loss stopped falling"))
+        return Outcome(
+            OptimizationResult(self.steps, loss, status, self._seconds(), reason or "the loss stopped falling")
+        )
 
     def _call_back(self, loss: float) -> str:
         if self._callback is not None:
