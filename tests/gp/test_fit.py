@@ -193,7 +193,7 @@ def test_it_can_be_assigned_over_upstreams_name(name, monkeypatch):
 def test_ctrl_c_keeps_the_progress_and_other_errors_undo_it(name, error, status):
     model, mll = zoo.build(name)
     start = loss_of(mll)
-    starts_slowly = name == "two outputs" and not has(botorch="0.18")
+    starts_slowly = name != "two outputs" or not has(botorch="0.18")  # The curvature takes a pass for each value.
     zoo.sabotage(model, 15 if starts_slowly else 6, Mock(side_effect=error))
     with pytest.raises(error):
         safefit.fit_gpytorch_mll(mll)

@@ -69,6 +69,7 @@ class Sizer:
         self.obstacle: str | None = None
         self.room, self._parts = room, parts_of(function)
         self._held = 0  # What the search and the function hold during the current evaluation.
+        self._caches = 0  # What first trials have left on the models. Whatever later ones leave is garbage.
 
     def kind_of(self, X: Tensor) -> tuple[Hashable, bool]:
         """Gather what the memory for one t-batch depends on."""
@@ -97,7 +98,7 @@ class Sizer:
     def collect(self) -> None:
         """Keep garbage under its share of the budget. The functions that have an estimate make none."""
         if self._estimate is None:
-            self._garbage.collect(self._held + self.room.tracker.live)
+            self._garbage.collect(self._held + min(self._caches, self.room.tracker.live))
 
     def _for_chunks(self) -> float:
         return max(0.0, self.room.for_tensors(self._held, 1 - GARBAGE_SHARE) - self.room.tracker.live)
@@ -156,10 +157,13 @@ class Sizer:
             self._totals[shape] = max(1, tracker.total // count)
             return max(1, tracker.peak - min(before, tracker.live)) / count
 
+        self.collect()
+        earlier = tracker.live
         if (each := cost_of(count := 1)) is None or X.dim() == 2:
             return None
         if tracker.live > tracker.ceiling / 16:  # These are caches, as the function will have too, or else garbage.
             self._garbage.collect_recent()
+        self._caches += max(0, tracker.live - earlier)
         room = self._for_chunks()
 
         def size_at(each: float) -> int:

@@ -1,5 +1,6 @@
 """Predictions where each factor fits, as it did in the fit, but not all of them together."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from safefit._core.errors import MemoryBudgetError
 from safefit._core.run import Run
 from safefit._gp.exact.planner import Planner
 from safefit._gp.exact.survey import survey
+from safefit._gp.kernels.sizing import Survey
 from safefit._gp.solvers.base import Factorization, Solution, Solver, System
 from safefit._gp.solvers.cg import ConjugateGradients
 from safefit._gp.solvers.cholesky import Cholesky
@@ -26,6 +28,10 @@ class Refactoring(Solver):
         self._solver, self.name, self.model, self.tiling = solver, solver.name, solver.model, solver.tiling
         self.bytes, self.is_exact = solver.bytes, solver.is_exact
 
+    @classmethod
+    def candidates(cls, model: Survey, budget: int) -> Iterator[Solver]:
+        return (cls(each) for kind in (Cholesky, ConjugateGradients) for each in kind.candidates(model, budget))
+
     def factorize(self, system: System) -> Factorization:
         return _OnDemand(self._solver, system)
 
@@ -36,11 +42,11 @@ class RefactoringPlanner(Planner):
     def replan(self) -> Solver:
         self._survey = model = replace(survey(self._view, self._budget, predicting=True), predicting=False)
         share = int(_SHARE * self._budget)
-        sizes = [*Cholesky.candidates(model, share), *ConjugateGradients.candidates(model, share)]
+        sizes = list(Refactoring.candidates(model, share))
         leanest = min(sizes, key=lambda each: each.bytes, default=None)
         if leanest is None or leanest.bytes > self._budget:
             raise MemoryBudgetError(leanest.bytes if leanest else 0, self._budget, "Raise memory_limit.")
-        self._solver = Refactoring(next((each for each in sizes if each.bytes <= share), leanest))
+        self._solver = next((each for each in sizes if each.bytes <= share), leanest)
         return self._solver
 
 

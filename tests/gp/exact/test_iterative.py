@@ -64,7 +64,7 @@ def assert_estimates(mll):
 @pytest.mark.filterwarnings("error::safefit.FallbackWarning")
 @pytest.mark.parametrize(
     "name",
-    ["priors", "batched", "sum", "deep kernel", "keops sum", "learned extra noise", "hadamard", "plain multi-task"],
+    ["priors", "batched", "sum", "deep kernel", "keops sum", "learned extra noise", "hadamard", "coregionalised"],
 )
 def test_the_estimates_are_near_the_exact_values(name, iterative):
     assert_estimates(exact.build(name, 200))

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 ARRAYS, AUTOGRAD = "closed form on arrays, trust-region Newton", "dense Cholesky with autograd, trust-region Newton"
 BY_LBFGS = {"method": "L-BFGS-B"}
-X, Y = zoo.data(30)
+X, Y = zoo.data(50)
 KINDS = {ARRAYS: kernels.RBFKernel, AUTOGRAD: Subclass}
 
 
@@ -90,7 +90,7 @@ def test_a_matrix_that_cannot_be_factorised_is_left_to_botorchs_jitter_and_retri
 
 def test_a_nearly_singular_matrix_and_a_constant_column():
     inputs = torch.cat([X, X]).index_fill(1, torch.tensor([1]), 0.5)
-    noise = torch.full((60,), 1e-6, dtype=X.dtype)
+    noise = torch.full((len(inputs),), 1e-6, dtype=X.dtype)
     kernel = kernels.ScaleKernel(kernels.RBFKernel(ard_num_dims=2))
     model, mll = zoo.plain(
         inputs, inputs[:, :1] ** 2, kernel=kernel, likelihood=likelihoods.FixedNoiseGaussianLikelihood(noise)
