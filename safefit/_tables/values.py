@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import numpy as np
 import scipy.sparse
@@ -60,6 +60,22 @@ def columns_of(table: Table, categories: Mapping[frames.Label, Levels] | None = 
             yield frames.numbers_in(column).astype(np.float32)
         except ValueError as error:
             raise ValueError(f"In X, {error}. Make it a category, and pass enable_categorical=True.") from None
+
+
+def as_float32(table: Table, categories: Mapping[frames.Label, Levels] | None = None) -> np.ndarray:
+    """Convert a dense table to one array of the values of `columns_of`."""
+    if isinstance(table, np.ndarray):
+        return np.asarray(table, np.float32)
+    block, frame = np.empty(table.shape, np.float32, order="F"), cast(frames.Frame, table)
+    others = np.arange(block.shape[1])
+    if frames.library_of(frame) == "pandas":  # It converts its plain numbers together, far faster than one by one.
+        is_plain = np.array([isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in frame.dtypes])
+        is_plain &= [label not in (categories or ()) for label in frame.columns]
+        block[:, is_plain] = frame.iloc[:, is_plain].to_numpy(np.float32)
+        frame = frame.iloc[:, others := others[~is_plain]]
+    for position, column in zip(others, columns_of(frame, categories), strict=True):
+        block[:, position] = column
+    return block
 
 
 def checksum(table: Table, start: int = 0) -> int:

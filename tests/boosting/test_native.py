@@ -225,3 +225,10 @@ def test_cv_is_charged_for_the_folds_that_it_holds():
     assert len(xgb.cv(params, data, 1, **options)["test-rmse-std"]) == 1
     with pytest.raises(safefit.MemoryBudgetError, match="one fold is held at a time"):
         xgb.cv(params, data, 1, early_stopping_rounds=5, **options)
+
+
+def test_folds_that_cannot_be_planned_go_to_xgboost_with_a_warning(monkeypatch):
+    monkeypatch.setattr("safefit._boosting.planning.survey.worst_case", lambda *_: 1 / 0)
+    with pytest.warns(safefit.FallbackWarning, match="not held to a memory budget. ZeroDivisionError"):
+        scores = xgb.cv(BASE, matrix(), 3)
+    pd.testing.assert_frame_equal(scores, xgboost.cv(BASE, matrix(), 3))

@@ -261,3 +261,12 @@ def test_what_arrow_holds_does_not_grow_with_the_row_group(budget, tmp_path):
     assert isinstance(scan, spill.Spill) == (budget < 2**30)
     held = [pa.total_allocated_bytes() - before for _ in scan.batches(["a", "b"], 10_000)]
     assert max(held) < min(scan.reading_bytes(["a", "b"], budget), values.nbytes)
+
+
+def test_the_limit_that_a_refusal_names_allows_for_larger_batches(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(5000, 200))).add_prefix("x")
+    frame.assign(label=frame.x0).to_parquet(path := tmp_path / "wide.parquet")
+    with pytest.raises(safefit.MemoryBudgetError) as refusal:
+        safefit.XGBRegressor(n_estimators=1, max_depth=1, n_jobs=1, memory_limit="20MiB").fit(path, "label")
+    model = safefit.XGBRegressor(n_estimators=1, max_depth=1, n_jobs=1, memory_limit=refusal.value.needed)
+    assert safefit.report(model.fit(path, "label")).status == "finished"

@@ -30,7 +30,7 @@ from safefit._tables.categories import (
     with_categories,
 )
 from safefit._tables.frames import Frame, Label, Library, in_library, labels_of, library_of, with_columns
-from safefit._tables.values import columns_of
+from safefit._tables.values import as_float32
 
 # The levels of each categorical column, by its position among the features.
 Known = dict[int, Levels]
@@ -166,10 +166,7 @@ def without_record(booster: xgboost.Booster) -> dict[int, Levels]:
 @as_xgboost_error()
 def to_codes(frame: Frame, categories: dict[Label, Levels]) -> np.ndarray:
     """Convert a frame to one float32 array, with its categories coded by these levels."""
-    values = np.empty(frame.shape, np.float32, order="F")
-    for position, column in enumerate(columns_of(frame, categories)):
-        values[:, position] = column
-    return values
+    return as_float32(frame, categories)
 
 
 @as_xgboost_error()

@@ -18,7 +18,7 @@ from safefit._tables.frames import Frame, Label, collected
 from safefit._tables.scans import numbers
 from safefit._tables.scans.base import Scan, is_text, release_pool
 from safefit._tables.scans.opening import open_scan
-from safefit._tables.scans.spill import overrun, within
+from safefit._tables.scans.spill import most_reading_bytes, overrun, within
 
 # What a paged fit holds for a row, with room to spare, for a refusal that has to come before the plan.
 _ROW_BYTES = 96
@@ -61,6 +61,7 @@ class ScanSource(TableSource):
         for role, names in wanted.items():
             if texts := [name for name in names if not numbers.is_number(numbers.values_type(scan.types[name]))]:
                 raise numbers.wrong_type(scan, texts[0], f"but {role} must be numbers. Encode it, counting from 0.")
+        self.most_held = most_reading_bytes(scan, self._features)
         self._scan = scan = within(scan, columns, budget)
         self.rows, self.columns, self.warning = scan.count_rows(), len(self._features), overrun(scan, budget)
         if not self.rows:

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +31,14 @@ class _Source:
     Attributes:
         feature_names: With `feature_types`, where the chunks do not show them.
         kept_bytes: What it holds until the fit ends.
+        most_held: As in a plan's `Shape`.
         warning: The `FallbackWarning` that is due, if reading it passed the budget.
     """
 
     feature_names: list[str] | None = None
     feature_types: list[str] | None = None
     kept_bytes = 0
+    most_held: Callable[[int], int] | None = None
     warning: str | None = None
 
 

@@ -125,7 +125,7 @@ class _Validation:
     def _fit(self, twin: NativeCall, **_: object) -> NativeCall:
         np.random.set_state(self.random_state)  # For `fpreproc`, in a second attempt.
         callbacks, count = list(twin.callbacks or ()), len(self.folds)
-        twin._Booster = Booster()  # The driver expects one.
+        twin._Booster = Booster({"num_feature": 1})  # The driver expects one that can be asked for its rounds.
         tables: list[Scores] = []
         monitors: list[EvaluationMonitor] = (
             [_Monitor(tables, int(self.verbose), self.show_stdv)] if self.verbose else []

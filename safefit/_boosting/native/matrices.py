@@ -24,6 +24,7 @@ class MatrixSource:
     """Reads a DMatrix's values as sparse chunks, for the survey."""
 
     whole_bytes = held_bytes = kept_bytes = 0
+    most_held = None
 
     def __init__(self, matrix: DMatrix) -> None:
         self._matrix, self.rows, self.columns = matrix, matrix.num_row(), matrix.num_col()

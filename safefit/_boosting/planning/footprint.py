@@ -1,7 +1,7 @@
 """The memory that XGBoost takes on the host, as arithmetic. Each term follows a structure in its source."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class Shape(NamedTuple):
         size: Its bytes as it was given.
         whole_bytes: What handing it over whole would copy, or None if it comes in batches.
         held_bytes: What reading it in chunks holds, besides the chunk.
+        most_held: For a file, whose reading is sized by the budget: a bound on `held_bytes` in another one.
         chunkable: False where XGBoost has to read it by itself.
         device_values: For data that is on a GPU already, the values in its largest batch.
         kept_bytes: What reading it holds until the fit ends.
@@ -53,6 +54,7 @@ class Shape(NamedTuple):
     size: int
     whole_bytes: int | None
     held_bytes: int
+    most_held: Callable[[int], int] | None = None
     chunkable: bool = True
     device_values: int = 0
     kept_bytes: int = 0

@@ -10,12 +10,13 @@ from safefit._core.errors import MemoryBudgetError
 from safefit._core.memory.sizes import GIB, MIB, Limit, format_bytes
 
 _DEEPEST = 24
+_KEPT_VARIES_BY = 4 * MIB
 
 
 def refusal(fit: Footprint, budget: Budget) -> MemoryBudgetError:
     """Make the error. Its `needed` is a limit inside which the fit is sure to finish."""
     needed = _rounded_up(1.06 * budget.host)  # So that the two figures read differently.
-    while (need := _most_bytes(fit, budget._replace(host=needed))) > needed:  # Chunks grow with the budget.
+    while (need := _most_bytes(_read_in(fit, needed), budget._replace(host=needed))) > needed:  # Chunks grow with it.
         needed = _rounded_up(need)
     more = f"raise memory_limit to {format_bytes(needed).replace('.0 ', ' ')}"
     if needed > budget.host_free:
@@ -32,6 +33,22 @@ def _rounded_up(size: float) -> int:
     """Round up to what is printed, so that the printed figure does as well."""
     step = MIB if size <= GIB else GIB / 10 if size <= 2**10 * GIB else 2**10 * GIB / 10
     return int(math.ceil(size / step) * step)
+
+
+def _read_in(fit: Footprint, budget: int) -> Footprint:
+    """Bound the fit for another budget, in which its files are read anew. What a reader keeps varies a little."""
+
+    def bounded(shape: Shape) -> Shape:
+        if shape.most_held is None:
+            return shape
+        more = max(0, shape.most_held(budget) - shape.held_bytes)
+        return shape._replace(
+            held_bytes=shape.held_bytes + more,
+            whole_bytes=shape.whole_bytes and shape.whole_bytes + more,
+            kept_bytes=shape.kept_bytes + _KEPT_VARIES_BY,
+        )
+
+    return Footprint([*map(bounded, fit.shapes)], fit.trees)
 
 
 def _most_bytes(fit: Footprint, budget: Budget) -> int:

@@ -4,7 +4,6 @@ import json
 import math
 import os
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,8 +26,8 @@ from safefit._boosting.upstream import (
 )
 from safefit._core.memory.sizes import MIB
 from safefit._tables.arrays import Table, is_on_device
-from safefit._tables.frames import Frame, labels_of, library_of
-from safefit._tables.values import columns_of, is_sparse
+from safefit._tables.frames import labels_of
+from safefit._tables.values import as_float32, is_sparse
 
 _MINIMA = {"max_bin": 2, "max_depth": 0, "max_leaves": 0, "num_parallel_tree": 1}
 # One over the largest Hessian that a row can have, for the objectives that have one.
@@ -144,27 +143,12 @@ def counted(
         if is_sparse(chunk.X):
             census.add_sparse(chunk.X)
         else:
-            census.add_dense(_as_array(chunk.X))
+            census.add_dense(as_float32(chunk.X))
     assert census is not None
     counts, distinct, runs, repeats = census.kinds_of_column()
     levels = dict(zip(categorical, census.levels.tolist(), strict=True)) | named
     shape = _shape(source, counts, int(distinct @ repeats), int(distinct.max()), levels)
     return shape._replace(longest_row=census.longest_row, counted=True, distinct=distinct, runs=runs, repeats=repeats)
-
-
-def _as_array(table: Table) -> np.ndarray:
-    """Convert a chunk to float32, with codes for categories."""
-    if isinstance(table, np.ndarray):
-        return np.asarray(table, np.float32)
-    block, frame = np.empty(table.shape, np.float32, order="F"), cast(Frame, table)
-    others = np.arange(block.shape[1])
-    if library_of(frame) == "pandas":  # It converts its plain numbers together, far faster than column by column.
-        is_plain = np.array([isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in frame.dtypes])
-        block[:, is_plain] = frame.iloc[:, is_plain].to_numpy(np.float32)
-        frame = frame.iloc[:, others := others[~is_plain]]
-    for position, column in zip(others, columns_of(frame), strict=True):
-        block[:, position] = column
-    return block
 
 
 def bytes_by_columns(shape: Shape) -> int:
@@ -183,6 +167,7 @@ def _shape(source: Source, counts: np.ndarray, bins: int, widest_column: int, le
         size=source.size,
         whole_bytes=source.whole_bytes,
         held_bytes=source.held_bytes,
+        most_held=source.most_held,
         kept_bytes=source.kept_bytes,
         levels=levels,
         in_batches=isinstance(source, BatchSource),

@@ -46,9 +46,9 @@ class Features:
             return in_native_byte_order(chunk)
         if self._categories is None:
             self._categories = encoding.categories_for(self._predictor.booster, chunk, self._names is not None)
-        if self._categories and not (
-            library_of(chunk) == "pandas" and encoding.is_read_rightly(chunk, self._categories)
-        ):
+        # XGBoost would match all levels by name for each chunk, and in a DART model for each tree.
+        keeps_names = library_of(chunk) == "pandas" and self._predictor.is_customised
+        if self._categories and not (keeps_names and encoding.is_read_rightly(chunk, self._categories)):
             return encoding.to_codes(chunk, self._categories)
         return chunk if sources.is_readable(chunk) else to_numpy(chunk, "X")  # Before 3.0, XGBoost reads only pandas.
 
@@ -68,7 +68,7 @@ class Features:
             self._is_numeric = is_plain and is_checked and not predictor.is_customised
 
     def cost(self, table: Any) -> Cost:
-        cost, is_copied = self._predictor.cost(table), library_of(table) and not self._is_ordered
+        cost, is_copied = self._predictor.cost(table), library_of(table) and (self._categories or not self._is_ordered)
         return cost._replace(row=cost.row + 8 * self._predictor.columns) if is_copied else cost
 
     def _selected(self, chunk: Any, whole: Any = None) -> Any:

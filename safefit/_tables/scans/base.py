@@ -72,8 +72,12 @@ class Scan(ABC):
 
     def reading_bytes(self, columns: Sequence[str], budget: int) -> int:
         """Estimate all that a pass holds, in batches of `batch_rows`."""
-        heaps = 4 * MIB * min(pa.cpu_count(), len(columns)) * self.threads
+        heaps = self.heap_bytes(columns) * self.threads
         return self.decoder_bytes(columns) + _BATCHES_AT_ONCE * self._batch_bytes(budget) + heaps
+
+    def heap_bytes(self, columns: Sequence[str]) -> int:
+        """Estimate what `threads` adds."""
+        return 4 * MIB * min(pa.cpu_count(), len(columns))
 
     def _batch_bytes(self, budget: int) -> int:
         return max(_MIN_BATCH, min(_MAX_BATCH, budget // self.batches_in_budget))

@@ -1,9 +1,10 @@
 """Reading a scan inside a budget: as it is, or through a temporary copy that is made a few columns at a time."""
 
 import errno
+import sys
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -113,6 +114,12 @@ def within(scan: Scan, columns: Sequence[str], budget: int, is_alone: bool = Fal
     release_pool()
     HOST.trim()
     return spill
+
+
+def most_reading_bytes(scan: Scan, columns: Sequence[str]) -> Callable[[int], int]:
+    """Make a function of the budget that bounds what a pass of the scan from `within` holds."""
+    most = scan.reading_bytes(columns, sys.maxsize) + scan.heap_bytes(columns)
+    return lambda budget: min(most, int(_DIRECT_SHARE * budget))
 
 
 def overrun(scan: Scan, budget: int) -> str | None:
