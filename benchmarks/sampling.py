@@ -42,6 +42,8 @@ def _choose(state: dict[str, list[float]], count: int, limit: str | None) -> tup
     model = _model().initialize(**{name: torch.tensor(value, dtype=torch.float64) for name, value in state.items()})
     candidates = torch.rand(count, 6, dtype=torch.float64)
     strategy = safefit.MaxPosteriorSampling(model, memory_limit=limit) if limit else MaxPosteriorSampling(model)
+    strategy(candidates[:20], num_samples=4)  # The imports.
+    safefit.release(model)
     with warnings.catch_warnings(record=True, action="always") as caught, measured() as cost:
         chosen = strategy(candidates, num_samples=4)
     stated = re.search(r"covariances are off by .* standard deviations", " ".join(str(each.message) for each in caught))

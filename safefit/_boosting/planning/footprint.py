@@ -167,7 +167,9 @@ class Footprint:
         shapes, stored = self.shapes, self._stored(route)
         if route.matrix == "whole":
             reading = max((shape.whole_bytes or 0) + 8 * shape.rows * (shape.form == "table") for shape in shapes)
-            building = reading + stored + self._sketch * (self.trees.method == "hist")
+            building = stored + self._sketch * (self.trees.method == "hist")
+            # A fold is sliced before it is quantised, and half of what the slicing frees can be used again.
+            building = max(reading, reading // 2 + building) if self.train.form == "matrix" else reading + building
         else:
             reading = max(shape.held_bytes + 3 * min(route.chunk_bytes, 2 * shape.size) for shape in shapes)
             building = reading + max(stored, self._sketch)
