@@ -30,7 +30,7 @@ def rows() -> Rows:
 
 
 def single_task() -> Rows:
-    yield from _compare(dict.fromkeys(FAMILIES[:2], SPECS))
+    yield from _compare(dict.fromkeys(FAMILIES[:2], SPECS), repeats=2)
 
 
 def others() -> Rows:
@@ -43,14 +43,14 @@ def first_call() -> Rows:
     yield "The first fit in a fresh process, 30 rows", theirs, ours
 
 
-def _compare(problems: dict[str, list[Spec]]) -> Rows:
+def _compare(problems: dict[str, list[Spec]], repeats: int = 1) -> Rows:
     # The two processes take turns, so that a change in the machine's speed falls on both.
     with fresh_process() as first, fresh_process() as second:
         turns = ((first, "botorch"), (second, "safefit"))
         for call, library in turns:
             call(_first_call, library)
         for family, specs in problems.items():
-            pairs = [[call(_fit, library, family, spec) for call, library in turns] for spec in specs]
+            pairs = [[call(_fastest, repeats, library, family, spec) for call, library in turns] for spec in specs]
             yield _summary(family, *zip(*pairs, strict=True))
 
 
@@ -72,6 +72,11 @@ def _first_call(library: str) -> tuple[float, float]:
     fit, loaded = fitter(library), time.perf_counter()
     fit(mll)
     return loaded - started, time.perf_counter() - loaded
+
+
+def _fastest(repeats: int, library: str, family: str, spec: Spec) -> Result:
+    """Each fit is of a new model. During the first, the other process's threads may still be spinning."""
+    return min(_fit(library, family, spec) for _ in range(repeats))
 
 
 def _fit(library: str, family: str, spec: Spec) -> Result:

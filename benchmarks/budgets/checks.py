@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from benchmarks.budgets.forks import Outcome, in_a_fork, map_libraries
+from benchmarks.budgets.forks import Outcome, in_a_fork
 from benchmarks.budgets.job import LOWEST_LIMIT, Job
 from benchmarks.harness import MIB
 from safefit import MemoryBudgetError
@@ -44,7 +44,6 @@ class Verdict:
 def run_family(family: str, seed: int, indices: Iterable[int], options: Options) -> list[Verdict]:
     """Warm this process, and judge the jobs. Each is logged to stderr, with the command that repeats a failure."""
     module = importlib.import_module(f"benchmarks.budgets.{family}")
-    map_libraries()  # Or safefit would see each fork grow by their size, and collect garbage for that.
     with warnings.catch_warnings(action="ignore"):
         module.warm()
     gc.collect()

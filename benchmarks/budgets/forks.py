@@ -69,7 +69,7 @@ def in_a_fork(job: Job, ours: bool, cpu_time: bool, timeout: float) -> Outcome:
 def _serve(job: Job, ours: bool, cpu_time: bool, sender: Connection) -> None:
     outcome, result = Outcome(), None
     try:
-        map_libraries()
+        _map_libraries()
         with warnings.catch_warnings(record=True, action="ignore") as caught:
             warnings.simplefilter("always", safefit.FallbackWarning)
             prepared = job.prepare(ours)
@@ -90,7 +90,7 @@ def _serve(job: Job, ours: bool, cpu_time: bool, sender: Connection) -> None:
     sender.send(outcome)
 
 
-def map_libraries() -> None:
+def _map_libraries() -> None:
     """A fork starts with none of the pages of native code that its parent had, and they would count in its peak."""
     for line in Path("/proc/self/maps").read_text().splitlines():
         span, permissions, *_, path = line.split()

@@ -1,5 +1,6 @@
 import gc
 import pickle
+import sys
 import traceback
 import weakref
 from unittest.mock import Mock
@@ -179,3 +180,24 @@ def test_a_scope_counts_every_card(monkeypatch):
     with safefit.scope() as scope:
         held[1] = 700
     assert (scope.report.peak_bytes, scope.report.kept_bytes) == (700, 700)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells which pages are those of files.")
+def test_pages_of_files_are_no_reason_to_collect(tmp_path):
+    code = f"""
+        import gc, numpy as np, safefit
+        full = []
+        gc.disable()
+        gc.callbacks.append(lambda phase, info: phase == "stop" and full.append(info))
+        np.ones(2**24).tofile(path := {str(tmp_path / "values")!r})
+        X, model = np.eye(4), safefit.XGBRegressor(n_estimators=1, n_jobs=1)
+        model.fit(X, X[0])
+        for load in (lambda: np.memmap(path, float, "r"), lambda: np.fromfile(path)):
+            safefit.release()
+            full.clear()
+            (held := load()).sum()
+            model.fit(X, X[0])
+            print(bool(full))
+            del held
+    """
+    assert python(code).split() == ["False", "True"]

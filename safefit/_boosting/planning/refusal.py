@@ -21,7 +21,7 @@ def refusal(fit: Footprint, budget: Budget) -> MemoryBudgetError:
     more = f"raise memory_limit to {format_bytes(needed).replace('.0 ', ' ')}"
     if needed > budget.host_free:
         more = f"run it where {format_bytes(_rounded_up(needed / Limit().share))} is free"
-    remedy = ", or ".join([*_changes(fit, budget), more])
+    remedy = ", or ".join([*_changes(_read_in(fit, budget.host), budget), more])
     least = min(least_bytes(fit, route) for route in routes_of(fit, budget))
     doubt = (
         f" That is for the largest trees, and the smallest take {format_bytes(least)}." if needed > 2 * least else ""
@@ -36,7 +36,7 @@ def _rounded_up(size: float) -> int:
 
 
 def _read_in(fit: Footprint, budget: int) -> Footprint:
-    """Bound the fit for another budget, in which its files are read anew. What a reader keeps varies a little."""
+    """Bound the fit for a second try, in which its files are read anew. What a reader keeps varies a little."""
 
     def bounded(shape: Shape) -> Shape:
         if shape.most_held is None:

@@ -30,6 +30,10 @@ class Host:
     def used(self) -> int:
         return int(_process(os.getpid()).memory_info().rss)
 
+    def mapped(self) -> int:
+        """Count the part of `used` that is pages of files, such as libraries and memmaps, where the system tells."""
+        return int(getattr(_process(os.getpid()).memory_info(), "shared", 0))
+
     def high_water(self) -> int:
         # getrusage is no substitute on Linux: a child process starts with its parent's mark.
         try:

@@ -31,7 +31,7 @@ def reclaim_everything(accelerators: Iterable[Pool] = ()) -> None:
     _lowest_since_collection.clear()
     for pool in (*accelerators, HOST):
         pool.trim()
-        _lowest_since_collection[pool.name] = pool.used()
+        _lowest_since_collection[pool.name] = pool.used() - _uncollectable(pool)
 
 
 def reclaim_if_it_pays(used_on_entry: Mapping[str, int], accelerators: Sequence[Pool] = ()) -> None:
@@ -39,9 +39,15 @@ def reclaim_if_it_pays(used_on_entry: Mapping[str, int], accelerators: Sequence[
     HOST.trim()
     for pool in (*accelerators, HOST):
         used, name = pool.used(), pool.name
-        lowest = min(used, used_on_entry.get(name, used), _lowest_since_collection.get(name, used))
+        entry, mapped = used_on_entry.get(name, used), _uncollectable(pool)
+        used -= mapped
+        lowest = min(used, entry - mapped, _lowest_since_collection.get(name, used))
         _lowest_since_collection[name] = lowest
         if used - lowest >= _WORTH_COLLECTING:
             return reclaim_everything(accelerators)
     for pool in accelerators:
         pool.trim()
+
+
+def _uncollectable(pool: Pool) -> int:
+    return HOST.mapped() if pool is HOST else 0
