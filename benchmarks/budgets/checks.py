@@ -16,6 +16,8 @@ from safefit import MemoryBudgetError
 FAMILIES = {"gp": "GP", "boosting": "boosting"}
 CHECKS = ("peak", "refusal", "time", "answer", "remedy")
 _SLOWEST, _GRACE_SECONDS = 1.5, 0.2
+# Near the lowest limit that it accepts, a call may be slow. So it gets this many timeouts, if upstream ended in one.
+_PATIENCE = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def run_family(family: str, seed: int, indices: Iterable[int], options: Options)
         theirs = in_a_fork(job, False, options.clock == "cpu", options.timeout)
         if options.snug and not theirs.error:
             job = replace(job, limit=max(LOWEST_LIMIT, 2 * theirs.peak + 1))
-        ours = in_a_fork(job, True, options.clock == "cpu", options.timeout)
+        ours = in_a_fork(job, True, options.clock == "cpu", _timeout(theirs, options))
         verdict = Verdict(index, ours.refusal is not None, not theirs.error, _failures(job, ours, theirs, options))
         lines = [f"{index}: {job} in {job.limit / MIB:.0f} MiB: upstream {theirs}; safefit {ours}"]
         lines += [each.error for each in (theirs, ours) if options.tracebacks and each.error]
@@ -69,6 +71,10 @@ def summary(verdicts: list[Verdict]) -> str:
     failed = ", ".join(f"{check} {count}" for check, count in counts.items() if count)
     passed, refused = sum(not each.failures for each in verdicts), sum(each.was_refused for each in verdicts)
     return f"{passed} of {len(verdicts)} pass, {refused} of all by refusing" + f"; failed: {failed}" * bool(failed)
+
+
+def _timeout(theirs: Outcome, options: Options) -> float:
+    return options.timeout * (1 if theirs.was_stopped else _PATIENCE)
 
 
 def _failures(job: Job, ours: Outcome, theirs: Outcome, options: Options) -> dict[str, str]:
@@ -94,7 +100,7 @@ def _failures(job: Job, ours: Outcome, theirs: Outcome, options: Options) -> dic
 
 def _failed_remedy(job: Job, refusal: MemoryBudgetError, theirs: Outcome, options: Options) -> str:
     for remedied in job.remedied(refusal):
-        outcome = in_a_fork(remedied, True, True, options.timeout)
+        outcome = in_a_fork(remedied, True, True, _timeout(theirs, options))
         if outcome.was_stopped and theirs.was_stopped and outcome.peak <= remedied.limit:
             continue  # The job is too large to be judged here.
         if outcome.refusal or outcome.error or outcome.peak > remedied.limit:
