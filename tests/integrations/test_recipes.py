@@ -17,10 +17,15 @@ print(safefit.report(surrogate).limit_bytes, best["loss"][0])
 
 
 def test_an_optuna_study_prunes_what_does_not_fit():
-    check = "print(study.best_value, *(trial.state.name for trial in study.trials))"
+    check = """
+import numpy as np
+X = np.tile(X, 100)
+study.optimize(objective, n_trials=1)
+print(study.best_value, *(trial.state.name for trial in study.trials))
+"""
     best, *states = python(OPTUNA + check).splitlines()[-1].split()
     assert float(best) > 0.9
-    assert set(states) == {"COMPLETE", "PRUNED"}
+    assert states == ["COMPLETE"] * 12 + ["PRUNED"]
 
 
 def test_an_optuna_study_prunes_trees_that_outgrow_the_budget():

@@ -47,7 +47,10 @@ def split_named(X: Frame, named: Named, what: str, ranking: bool) -> tuple[Frame
         return X, named
     taken = [column for columns in wanted.values() for column in columns]
     if missing := [column for column in taken if column not in labels]:
-        raise ValueError(f"{what} lacks the column(s) {listed(missing)}. Only a file or a frame has named columns.")
+        raise ValueError(
+            f"{what} lacks the column(s) {listed(missing)}. Only a file or a frame has named columns. For several "
+            "files, pass their folder or pyarrow.dataset.dataset(paths)."
+        )
     view = wrapped(X)
     given = named | {
         role: (view[columns] if len(columns) > 1 else view.get_column(columns[0])).to_numpy()
