@@ -7,9 +7,10 @@ import matplotlib.pyplot as plt
 
 _DOCS = Path(__file__).parents[1] / "docs"
 _JOBS = {
-    "Loss and gradient, n = 4,000, d = 10": "Exact GP step, 4,000 rows",
+    "`SingleTaskGP` fit on 3,000 wages": "Exact GP fit, 3,000 rows",
     "diamonds, Gaussian": "DataLoader GP, 50,000 rows",
     "Mean and variance at 20,000 points": "GP prediction, 20,000 points",
+    "Thompson sampling, 5,000 candidates, 160 MiB": "Thompson sampling, 5,000 points",
     "30,000 × 150 at depth 13, 2 rounds": "XGBoost, 2 trees of depth 13",
 }
 _SIDES = {"upstream": "#aaaaaa", "safefit": "#1f6fb2"}
@@ -18,7 +19,7 @@ _SIDES = {"upstream": "#aaaaaa", "safefit": "#1f6fb2"}
 def main() -> None:
     rows = (line.strip("| ").split(" | ") for line in (_DOCS / "benchmarks.md").read_text().splitlines())
     table = {job: cells for job, *cells in rows}
-    figure, panels = plt.subplots(1, 2, figsize=(9, 3), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
     for panel, unit, title in zip(panels, ("s", "MiB"), ("Time", "Peak memory"), strict=True):
         for side, (name, colour) in enumerate(_SIDES.items()):
             texts = [re.findall(rf"([\d.,]+) {unit}\b", table[job][side])[0] for job in _JOBS]
