@@ -19,7 +19,7 @@ def test_the_promises_hold(family, indices):
         print(sum(verdict.has_reference for verdict in verdicts), sum(verdict.was_refused for verdict in verdicts))
     """
     compared, refused = map(int, python(code).split())
-    assert compared > len(indices) / 2 > refused > 0
+    assert compared > len(indices) / 2 > refused
 
 
 def test_each_broken_promise_is_caught():

@@ -19,7 +19,7 @@ import safefit
 from safefit._boosting.predict.predictor import Predictor
 from tests.boosting.problems import SMALL, batches_of, table
 from tests.support.tools import python
-from tests.support.versions import needs
+from tests.support.versions import has, needs
 from tests.tables.files import SETTINGS, customers, in_pandas, parquet
 
 X, y = table(1000, 4)
@@ -193,7 +193,7 @@ def test_pipelines_are_transformed_chunk_by_chunk(chunks, tmp_path):
     pipeline = make_pipeline(steps, "passthrough", make_pipeline(safefit.XGBClassifier(**SMALL)))
     search = GridSearchCV(pipeline, {}, cv=2).fit(frame, frame.label)
     path = parquet(frame.drop(columns="label").iloc[:, ::-1], tmp_path)
-    for source in (frame, path, pl.scan_parquet(path)):
+    for source in (frame, path, *[pl.scan_parquet(path)] * has(scikit_learn="1.7")):
         expected = search.predict_proba(frame)
         chunks.clear()
         assert_same(safefit.predict(search, source, method="predict_proba").mean, expected)

@@ -13,8 +13,12 @@ from safefit._gp.exact.growth import GrowthTracker
 from safefit._gp.solvers import dense
 from safefit._torch.peaks import Tracker
 from tests.support import exact, zoo
+from tests.support.versions import needs
 
 pytestmark = pytest.mark.filterwarnings("error::safefit.FallbackWarning")
+
+# The oldest releases need more memory for these models, and are refused at these limits.
+_LEAN_KERNELS = needs(gpytorch="1.15")
 
 
 def within(limit, call, *args, **kwargs):
@@ -96,7 +100,9 @@ def test_sgpr_plans_a_million_rows_inside_256_mib():
     assert plan.details == "1,000,000 rows of rank 500, 1,024 at a time"
 
 
-@pytest.mark.parametrize(("limit", "tiles"), [(40, "tuned tiles"), (16, "tiles of the kernel")])
+@pytest.mark.parametrize(
+    ("limit", "tiles"), [(40, "tuned tiles"), pytest.param(16, "tiles of the kernel", marks=_LEAN_KERNELS)]
+)
 def test_two_thousand_columns_stay_exact(limit, tiles):
     X, Y = zoo.data(200, 2000)
     mll = zoo.exact_mll(SingleTaskGP(X, Y))
@@ -126,6 +132,7 @@ def test_a_survey_refuses_before_it_passes_the_limit(build):
         within(16 * MIB, safefit.plan, build()[1])
 
 
+@_LEAN_KERNELS
 def test_a_small_model_with_a_costly_kernel_is_surveyed():
     _, mll = zoo.plain(*zoo.data(100, 50), kernel=kernels.SpectralMixtureKernel(2, ard_num_dims=50))
     with Tracker() as upstream:

@@ -22,6 +22,7 @@ from safefit._gp.solvers import low_rank
 from safefit._gp.solvers.select import ranked_solvers
 from safefit._gp.upstream.view import ModelView
 from tests.support import exact, zoo
+from tests.support.versions import has
 
 pytestmark = pytest.mark.usefixtures("small_tiles", "small_chunks")
 
@@ -169,6 +170,8 @@ def test_marginals_are_the_textbooks(name, way, monkeypatch):
 @pytest.mark.parametrize("noise", [False, True])
 @pytest.mark.parametrize("name", ["botorch", "list", "sgpr", "botorch sgpr", "random features"])
 def test_predictions_are_upstreams_with_its_transforms_and_noise(name, noise):
+    if name == "botorch" and not has(botorch="0.18"):
+        pytest.skip("BoTorch 0.15 transforms this model's training inputs twice.")
     (X, Y), points = zoo.data(45, outputs=3), zoo.data(9, seed=1)[0]
     model = ModelListGP(KroneckerMultiTaskGP(X, Y)) if name == "list" else MODELS[name](5 * X, 7 * Y + 3).double()
     result = safefit.predict(model.eval(), points, noise)

@@ -19,6 +19,7 @@ from benchmarks.budgets.variational_models import Deep
 from safefit._gp.sampling import anchors, exact, pathwise, sampler
 from safefit._gp.sampling.job import Job
 from tests.support import zoo
+from tests.support.versions import has
 
 pytestmark = pytest.mark.filterwarnings("ignore::linear_operator.utils.warnings.NumericalWarning")
 
@@ -100,6 +101,8 @@ def test_draws_have_the_models_own_distribution_whole_and_on_the_triangle(name, 
     expected = upstream(model, mll, X, noise).rsample(torch.Size([DRAWS]))
     whole = safefit.sample(mll or model, X, DRAWS, observation_noise=noise, generator=seeded())
     assert distance(whole, expected) < TOLERANCE
+    if name == "sgpr" and not has(gpytorch="1.15"):
+        pytest.skip("GPyTorch 1.14 has other covariances between the test points.")
     in_tiles(monkeypatch)
     tiled = safefit.sample(mll or model, X, DRAWS, observation_noise=noise, generator=seeded())
     assert tiled.is_contiguous()
