@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support.tools import python
+from tests.support.versions import has
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc, and forks.")
 
@@ -20,6 +21,8 @@ def test_the_promises_hold(family, indices):
     """
     compared, refused = map(int, python(code).split())
     assert compared > len(indices) / 2 > refused
+    if family == "boosting" or has(gpytorch="1.15"):  # On the oldest releases, none of these GP jobs is refused.
+        assert refused > 0
 
 
 def test_each_broken_promise_is_caught():

@@ -16,7 +16,7 @@ from safefit import MemoryBudgetError
 FAMILIES = {"gp": "GP", "boosting": "boosting"}
 CHECKS = ("peak", "refusal", "time", "answer", "remedy")
 _SLOWEST, _GRACE_SECONDS = 1.5, 0.2
-# Near the lowest limit that it accepts, a call may be slow. So it gets this many timeouts, if upstream ended in one.
+# Near the lowest limit that it accepts, a call may be slow. It gets this many timeouts, unless upstream ran out.
 _PATIENCE = 8
 
 
